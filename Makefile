@@ -1,0 +1,75 @@
+# demo, test, bench and lint each set up what they need, under .tools/.
+PYTHON ?= python3
+VENV := .tools/venv
+PIP := $(VENV)/bin/pip --quiet --disable-pip-version-check
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+# The machine's nvcc, or else one from PyPI.
+FETCHED_NVCC := .tools/cuda/nvidia/cu13/bin/nvcc
+NVCC ?= $(firstword $(wildcard $(addsuffix /bin/nvcc,$(CUDA_HOME))) $(shell command -v nvcc) \
+	$(wildcard /usr/local/cuda/bin/nvcc) $(FETCHED_NVCC))
+export NVCC
+NEEDS_NVCC := $(filter $(FETCHED_NVCC),$(NVCC))
+
+BENCHES := $(patsubst benches/%.cu,build/bench_%,$(wildcard benches/*.cu))
+C_FILES = $(shell find kernels benches ffi-examples tests -name '*.h' -o -name '*.c' -o \
+	-name '*.cpp' -o -name '*.cu' | grep -v kernels/abi.h)
+
+.PHONY: library demo test bench prebuilt lint format headers clean
+.DELETE_ON_ERROR:
+
+library: $(NEEDS_NVCC)
+	cargo build --release --locked
+	install -D $(TARGET)/release/libr4d.so build/r4d.so
+	install $(TARGET)/release/libr4d.so python/r4d/r4d.so
+
+demo: library
+	PYTHONPATH=python $(PYTHON) -m r4d demo
+
+test: prebuilt $(VENV)/test
+	cargo test --release --locked --workspace
+	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+
+bench: prebuilt
+	benches/run
+
+# All that tests/run-gpu-suite needs.
+prebuilt: library $(BENCHES)
+
+build/bench_%: benches/%.cu $(wildcard benches/*.h) include/r4d.h | library
+	"$(NVCC)" -O3 -std=c++17 -Iinclude -gencode=arch=compute_80,code=sm_80 \
+		-gencode=arch=compute_90,code=[sm_90,compute_90] -L"$(dir $(NVCC))../lib" $< -o $@ \
+		-ldl -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
+
+lint: $(NEEDS_NVCC) $(VENV)/lint
+	cargo fmt --all --check
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+
+format: $(VENV)/lint
+	cargo fmt --all
+	$(VENV)/bin/ruff check --select I --fix --quiet
+	$(VENV)/bin/ruff format --quiet
+	$(VENV)/bin/clang-format -i $(C_FILES)
+
+# A package of its own, since the library cannot build from a stale kernels/abi.h.
+headers:
+	R4D_WRITE_HEADERS=1 cargo test --release --locked --package r4d-headers
+
+clean:
+	rm -rf build dist $(TARGET) python/r4d/r4d.so
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install 'pip>=25.1'
+
+$(VENV)/test $(VENV)/lint: pyproject.toml | $(VENV)/bin/pip
+	$(PIP) install --group $(@F)
+	touch $@
+
+$(FETCHED_NVCC): | $(VENV)/bin/pip
+	$(PIP) install --target .tools/cuda 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]==13.0.2' \
+		nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm

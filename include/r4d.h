@@ -1,0 +1,309 @@
+// r4d: fast, bit-exact collectives inside one machine. SPDX-License-Identifier: Apache-2.0
+//
+// Generated from src/ffi by `make headers`; edit that instead.
+//
+// - Functions return a status, and values through their last arguments. After a failure,
+//   r4d_last_error() names the cause. None prints, aborts or exits.
+// - Any thread may call any function at any time, unless its comment says otherwise.
+// - A pointer is valid for its type and length, or null, which is refused unless stated. r4d keeps
+//   none after it returns, except that a kernel uses its arrays until it has run.
+// - A struct opens with its size, since later releases may add fields at its end. Set it when you
+//   make one.
+// - A stream is a cudaStream_t or CUstream of the rank's device, or null for the default one. The
+//   CPU platform ignores it. r4d leaves the thread's current device as it found it.
+// - Loading the library touches no driver, so a host may still fork.
+
+#ifndef R4D_H
+#define R4D_H
+
+#include <stdint.h>
+
+// Initialisers for an r4d_keyword.
+#define R4D_NUMBER(key, number) {sizeof(r4d_keyword), (key), 0, (number)}
+#define R4D_TEXT(key, text) {sizeof(r4d_keyword), (key), (text), 0}
+
+// No release's IPC handle is longer than this.
+#define R4D_AR_HANDLE_MAX_BYTES 256
+
+// The ABI that this header describes. A library serves every ABI up to its own.
+#define R4D_ABI_VERSION 1
+
+// Flags take this many `int32_t` for each peer, and `seq` this many in all.
+#define R4D_AR_MAX_BLOCKS 512
+
+// Values in a group of the compressed all-reduce.
+#define R4D_AR_WHT6_GROUP 64
+
+// Bits in a code of the compressed all-reduce.
+#define R4D_AR_WHT6_BITS 6
+
+// An element type is one of these. The bare entries take the first three.
+#define R4D_DTYPE_BF16 0
+
+#define R4D_DTYPE_FP16 1
+
+#define R4D_DTYPE_FP32 2
+
+#define R4D_DTYPE_FP64 3
+
+#define R4D_DTYPE_I8 4
+
+#define R4D_DTYPE_U8 5
+
+#define R4D_DTYPE_I32 6
+
+#define R4D_DTYPE_U32 7
+
+#define R4D_DTYPE_I64 8
+
+#define R4D_DTYPE_U64 9
+
+// A reduction is one of these.
+#define R4D_REDUCE_SUM 0
+
+#define R4D_REDUCE_PROD 1
+
+#define R4D_REDUCE_MIN 2
+
+#define R4D_REDUCE_MAX 3
+
+#define R4D_REDUCE_AVG 4
+
+// What every function returns. Later releases may add values: treat an unknown one as a failure.
+typedef int32_t r4d_status;
+
+// One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
+typedef struct r4d_keyword {
+  // `sizeof(r4d_keyword)`.
+  uint64_t struct_size;
+  const char *key;
+  // The value, or null if it is `number`.
+  const char *text;
+  int64_t number;
+} r4d_keyword;
+
+// Whether one row serves a query.
+typedef struct r4d_verdict {
+  uint64_t struct_size;
+  const char *name;
+  // 1 or 0.
+  int64_t ok;
+  // The first constraint that failed; empty if none did.
+  const char *reason;
+} r4d_verdict;
+
+// One row of the kernel table.
+typedef struct r4d_kernel {
+  uint64_t struct_size;
+  // With `r4d_` before it, a function of this library.
+  const char *name;
+  const char *family;
+  const char *op;
+  const char *computes;
+  const char *shape;
+  // Separated by commas.
+  const char *dtypes;
+  // Separated by semicolons.
+  const char *constraints;
+} r4d_kernel;
+
+// One distinct question to `r4d_select`, with its latest answer.
+typedef struct r4d_selection {
+  uint64_t struct_size;
+  const char *op;
+  // Those that this release knows.
+  const struct r4d_keyword *const *keywords;
+  uint64_t keyword_count;
+  // Null if no row served.
+  const char *kernel;
+  // Why none did; empty otherwise.
+  const char *reason;
+  // How often it was asked.
+  uint64_t count;
+} r4d_selection;
+
+// Done, or for a GPU kernel, enqueued.
+#define R4D_OK 0
+
+// r4d cannot serve this. Nothing was launched: fall back to NCCL or RCCL.
+#define R4D_UNSUPPORTED 1
+
+// The call is wrong. Nothing was launched.
+#define R4D_INVALID_ARGUMENT 2
+
+// A wait for a peer reached its deadline.
+#define R4D_TIMEOUT 3
+
+// A peer failed, left or gave up.
+#define R4D_PEER_FAILED 4
+
+// The ranks disagree on a call or a setting.
+#define R4D_MISMATCH 5
+
+// This rank's host asked to stop.
+#define R4D_ABORTED 6
+
+// Device or host memory ran out.
+#define R4D_OUT_OF_MEMORY 7
+
+// The driver or the operating system refused.
+#define R4D_SYSTEM_ERROR 8
+
+// A bug in r4d.
+#define R4D_INTERNAL_ERROR 9
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Allocates `size` zeroed bytes on the current device, for `r4d_ar_ipc_free` to free.
+//
+// On entry `*handle_bytes` is the room at `handle`, for which `R4D_AR_HANDLE_MAX_BYTES` is enough.
+// On return it is the length of the opaque handle there, which peers open. `finegrained` is
+// ignored: the memory is always coherent while kernels run. The first call on a device loads the
+// kernels and checks them on known answers; the verdict travels in the handle.
+r4d_status r4d_ar_ipc_alloc(int64_t size,
+                            int64_t finegrained,
+                            void **pointer,
+                            void *handle,
+                            uint64_t *handle_bytes);
+
+// Maps a peer's buffer on the current device, for `r4d_ar_ipc_close` to unmap. It also works inside
+// the exporting process. It fails on both sides if their releases differ, or if either failed its
+// self-test.
+r4d_status r4d_ar_ipc_open(const void *handle, uint64_t handle_bytes, void **pointer);
+
+// Unmaps a buffer from `r4d_ar_ipc_open`, once the device is idle. Null does nothing.
+r4d_status r4d_ar_ipc_close(void *pointer);
+
+// Frees a buffer from `r4d_ar_ipc_alloc`, once the device is idle. Peers in other processes close
+// it first. Null does nothing.
+r4d_status r4d_ar_ipc_free(void *pointer);
+
+// Zeroes `size` bytes within a buffer, once the device is idle, and waits for that. Zeroing the
+// whole of one's own flags also clears their sticky error: a group starts afresh when every rank
+// has finished its calls, then zeroed its flags and its `seq`, and then met the others.
+r4d_status r4d_ar_ipc_memzero(void *pointer, int64_t size);
+
+// Lets kernels on the current device reach the memory of `device`. Repeating it is harmless.
+r4d_status r4d_ar_ipc_enable_peer(int64_t device);
+
+// Sets the deadline of every wait in the bare entries, in place of `R4D_TIMEOUT_MS` or 600 s. It
+// also reaches kernels that are running or captured.
+r4d_status r4d_ar_set_timeout_ms(int64_t milliseconds);
+
+// That deadline.
+r4d_status r4d_ar_get_timeout_ms(int64_t *milliseconds);
+
+// The sticky error of the calls made with `my_flags`, graph replays included. It does not
+// synchronise, so it knows only of kernels that have run.
+r4d_status r4d_ar_check(const void *my_flags);
+
+// `out = x0 + x1`, added in fp32 and rounded once, with the same bits on both ranks.
+//
+// Both ranks call together, with the same `slot16`, `numel` and `dtype`. With W ranks and messages
+// of up to `max_bytes`, a rank owns:
+//
+// - scratch: `(W - 1) * 2 * max_bytes` bytes from `r4d_ar_ipc_alloc`, opened by its peers
+// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, likewise
+// - `seq`: `R4D_AR_MAX_BLOCKS` zeroed `int32_t` on its device, not shared
+//
+// `slot16` is `max_bytes / 16`; a longer message gives `R4D_UNSUPPORTED`. `inp` and `out` are the
+// same array or apart, and aligned to their elements. The last four arguments are hints, which this
+// release ignores. The call only enqueues a kernel on `stream`, so it can be captured in a graph.
+// The host orders the calls on one set of buffers.
+//
+// A wait that fails fills `out` with NaN and sets a sticky error, which later calls and
+// `r4d_ar_check` return. On the CPU platform the call is synchronous, and itself returns it.
+r4d_status r4d_ar_oneshot_2rank_exact(void *peer_scratch,
+                                      void *my_scratch,
+                                      void *peer_flags,
+                                      void *my_flags,
+                                      void *seq,
+                                      int64_t slot16,
+                                      const void *inp,
+                                      void *out,
+                                      int64_t numel,
+                                      int64_t dtype,
+                                      void *stream,
+                                      int64_t nblocks,
+                                      int64_t nthreads,
+                                      int64_t drain,
+                                      int64_t acq);
+
+// `out = (x0 + x1) + x2`, and otherwise like `r4d_ar_oneshot_2rank_exact`. `lo` and `hi` are the
+// two other ranks, in ascending order.
+r4d_status r4d_ar_oneshot_3rank_exact(void *my_scratch,
+                                      void *lo_scratch,
+                                      void *hi_scratch,
+                                      void *my_flags,
+                                      void *lo_flags,
+                                      void *hi_flags,
+                                      void *seq,
+                                      int64_t slot16,
+                                      int64_t rank,
+                                      const void *inp,
+                                      void *out,
+                                      int64_t numel,
+                                      int64_t dtype,
+                                      void *stream,
+                                      int64_t nblocks,
+                                      int64_t nthreads,
+                                      int64_t drain,
+                                      int64_t acq);
+
+// The loaded library's `R4D_ABI_VERSION`. Touches no driver.
+r4d_status r4d_abi_version(int64_t *version);
+
+// The release, such as "0.1.0". The string is static.
+r4d_status r4d_version(const char **version);
+
+// The file from which this library was loaded. The string lasts while it is loaded.
+r4d_status r4d_library_path(const char **path);
+
+// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
+r4d_status r4d_constant(const char *name, int64_t *value);
+
+// Names the best kernel for `op` ("allreduce") under the keywords:
+//
+// - `world_size`: required
+// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
+// - `numel`: some size unless given
+// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
+// - `exact`: 1 unless given
+// - `comm`: 1 if the host will call the answer with a communicator
+// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
+//
+// With `r4d_` before it, the static string `*name` is a function of this library. If none serves,
+// `*name` is null, the status is `R4D_UNSUPPORTED`, and `r4d_last_error` says why. This starts the
+// GPU driver but creates no context; a host that forks asks afterwards.
+r4d_status r4d_select(const char *op,
+                      const struct r4d_keyword *keywords,
+                      uint64_t keyword_count,
+                      const char **name);
+
+// For each row of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
+// belongs to r4d, and lasts until this thread next asks for verdicts.
+r4d_status r4d_explain(const char *op,
+                       const struct r4d_keyword *keywords,
+                       uint64_t keyword_count,
+                       const struct r4d_verdict *const **rows,
+                       uint64_t *count);
+
+// The kernel table. Touches no driver. The list belongs to r4d, and lasts until this thread next
+// calls this function.
+r4d_status r4d_kernels(const struct r4d_kernel *const **rows, uint64_t *count);
+
+// The latest 256 distinct questions to `r4d_select`, from all threads. The list belongs to r4d,
+// and lasts until this thread next calls this function.
+r4d_status r4d_selections(const struct r4d_selection *const **rows, uint64_t *count);
+
+// Why this thread's latest failed call failed; empty if none has. It is never null, and lasts
+// until this thread's next failure. This is the one function that returns no status.
+const char *r4d_last_error(void);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* R4D_H */

@@ -1,0 +1,121 @@
+// The CPU. A block is one thread, and the blocks of a launch run in order on the caller's thread.
+#pragma once
+
+#define R4D_FN inline __attribute__((always_inline))
+#define R4D_COLD_FN [[maybe_unused]] static __attribute__((noinline, cold))
+#define R4D_UNROLL _Pragma("GCC unroll 16")
+#define R4D_ROLLED
+
+#define R4D_ENTRY(symbol, ...) static const r4d::Entry symbol(#symbol, __VA_ARGS__);
+
+namespace r4d {
+
+// A kernel. Constructing one adds it to the list that `r4d_host_find` searches.
+struct Entry {
+  Entry(const char* symbol, void (*body)(const Launch&));
+  const char* symbol;
+  void (*body)(const Launch&);
+  const Entry* next;
+};
+
+struct Place {
+  u32 block, blocks;
+};
+extern __thread Place place;
+
+constexpr u32 thread() { return 0; }
+constexpr u32 threads() { return 1; }
+R4D_FN u32 block() { return place.block; }
+R4D_FN u32 blocks() { return place.blocks; }
+
+R4D_FN void sync_block() {}
+R4D_FN bool any_in_block(bool mine) { return mine; }
+
+// On a GPU the boundary between two launches orders their accesses; here this fence does.
+R4D_FN void await_predecessor() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+R4D_FN void admit_successor() {}
+
+template <class To, class From>
+R4D_FN To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class T>
+R4D_FN T load_local(const T* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+R4D_FN void store_local(T* to, T value) {
+  memcpy(to, &value, sizeof value);
+}
+
+R4D_FN u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+R4D_FN u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+R4D_FN u64 load_at_start(const u64* from) { return load_relaxed(from); }
+R4D_FN void store_relaxed(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
+R4D_FN void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
+R4D_FN u8 load_relaxed(const u8* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+R4D_FN void store_relaxed(u8* to, u8 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
+
+// These packs really do tear between their halves, as they may over a link.
+struct Halves {
+  u64 low, high;
+};
+R4D_FN Pack load_relaxed(const Pack* from) {
+  const u64* half = reinterpret_cast<const u64*>(from);
+  return bit_cast<Pack>(Halves{load_relaxed(half), load_relaxed(half + 1)});
+}
+R4D_FN void store_relaxed(Pack* to, Pack pack) {
+  u64* half = reinterpret_cast<u64*>(to);
+  store_relaxed(half, bit_cast<Halves>(pack).low);
+  store_relaxed(half + 1, bit_cast<Halves>(pack).high);
+}
+
+R4D_FN Pack load_payload(const Pack* from) { return load_local(from); }
+R4D_FN void store_payload(Pack* to, Pack pack) { store_local(to, pack); }
+
+R4D_FN bool claim(u64* word, u64 value) {
+  u64 zero = 0;
+  return __atomic_compare_exchange_n(word, &zero, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
+constexpr u32 kPollsPerLook = 16;
+void relax(u32 polls);
+u64 clock_ns();
+
+R4D_FN float widen_one_fp16(u32 half) {
+  const u32 sign = (half & 0x8000) << 16, magnitude = half & 0x7fff;
+  // Moving the fields into place leaves the value too small by the difference in exponent bias.
+  const u32 finite = bit_cast<u32>(bit_cast<float>(magnitude << 13) * 0x1p112f);
+  return bit_cast<float>(sign | finite | (magnitude >= 0x7c00 ? 0x7f800000 : 0));
+}
+
+R4D_FN u32 narrow_one_fp16(float wide) {
+  const u32 sign = bit_cast<u32>(wide) >> 16 & 0x8000, magnitude = bit_cast<u32>(wide) & 0x7fffffff;
+  if (magnitude > 0x7f800000) return 0x7fff;
+  if (magnitude >= bit_cast<u32>(65520.0f)) return sign | 0x7c00;
+  if (magnitude < bit_cast<u32>(0x1p-14f)) {
+    // Floats just above 0.5 are as far apart as fp16's subnormals, so the addition rounds for us.
+    return sign | (bit_cast<u32>(bit_cast<float>(magnitude) + 0.5f) - bit_cast<u32>(0.5f));
+  }
+  return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+R4D_FN u32 narrow_one_bf16(float wide) {
+  const u32 bits = bit_cast<u32>(wide);
+  return wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+R4D_FN Floats widen_fp16(u32 pair) {
+  return {widen_one_fp16(pair & 0xffff), widen_one_fp16(pair >> 16)};
+}
+R4D_FN u32 narrow_fp16(Floats wide) {
+  return narrow_one_fp16(wide.low) | narrow_one_fp16(wide.high) << 16;
+}
+R4D_FN u32 narrow_bf16(Floats wide) {
+  return narrow_one_bf16(wide.low) | narrow_one_bf16(wide.high) << 16;
+}
+
+}  // namespace r4d

@@ -1,0 +1,30 @@
+// The primitives that a platform gives the kernels. cuda.h documents them.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "abi.h"
+
+namespace r4d {
+
+using u8 = uint8_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+
+// What a thread moves at once. Only each of its two 8-byte halves arrives whole.
+struct alignas(16) Pack {
+  u32 word[4];
+};
+
+struct Floats {
+  float low, high;
+};
+
+}  // namespace r4d
+
+#if defined(__CUDACC__)
+#include "platform/cuda.h"
+#else
+#include "platform/host.h"
+#endif

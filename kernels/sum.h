@@ -1,0 +1,61 @@
+// Exact sums: packs are added in fp32 in the order given, and rounded once.
+#pragma once
+
+#include "platform/platform.h"
+
+namespace r4d {
+
+// A float type says how the values in a 32-bit word widen to fp32, and back. Every NaN narrows to
+// one pattern, because which operand's NaN an addition keeps depends on the hardware.
+struct Bf16 {
+  static constexpr u32 kPerWord = 2;
+  static R4D_FN Floats widen(u32 word) {
+    return {bit_cast<float>(word << 16), bit_cast<float>(word & 0xffff0000)};
+  }
+  static R4D_FN u32 narrow(Floats wide) { return narrow_bf16(wide); }
+};
+
+struct Fp16 {
+  static constexpr u32 kPerWord = 2;
+  static R4D_FN Floats widen(u32 word) { return widen_fp16(word); }
+  static R4D_FN u32 narrow(Floats wide) { return narrow_fp16(wide); }
+};
+
+struct Fp32 {
+  static constexpr u32 kPerWord = 1;
+  static R4D_FN Floats widen(u32 word) { return {bit_cast<float>(word), 0}; }
+  static R4D_FN u32 narrow(Floats wide) {
+    return wide.low != wide.low ? 0x7fffffff : bit_cast<u32>(wide.low);
+  }
+};
+
+template <class Type>
+class Sum {
+ public:
+  // Adding to -0.0 changes no value, whereas 0.0 would turn a sum of -0.0 positive.
+  R4D_FN Sum() {
+    R4D_UNROLL
+    for (Floats& total : totals_) total = {-0.0f, -0.0f};
+  }
+
+  R4D_FN void add(Pack pack) {
+    R4D_UNROLL
+    for (u32 k = 0; k < 4; ++k) {
+      const Floats wide = Type::widen(pack.word[k]);
+      totals_[k].low += wide.low;
+      if (Type::kPerWord == 2) totals_[k].high += wide.high;
+    }
+  }
+
+  R4D_FN Pack result() const {
+    Pack pack;
+    R4D_UNROLL
+    for (u32 k = 0; k < 4; ++k) pack.word[k] = Type::narrow(totals_[k]);
+    return pack;
+  }
+
+ private:
+  Floats totals_[4];
+};
+
+}  // namespace r4d

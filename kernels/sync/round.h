@@ -1,0 +1,111 @@
+// One launch's share of the state that outlives it: the call number and the sticky error.
+//
+// Everything in which a rank receives exists twice, and a launch uses the copy of its call number's
+// parity. Two copies are enough, because in every launch every rank waits for every peer's
+// greeting. A peer writes this copy again in call n + 2. It has then finished call n + 1, so it has
+// had our greeting for n + 1, which we sent only after our launch n had ended, with all its reads
+// and all its clearing done.
+//
+// Call numbers may wrap. Only the greetings hold them, and those are rewritten in every launch, so
+// none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.
+#pragma once
+
+#include "sync/fault.h"
+
+namespace r4d {
+
+// What a poll returns when it lacks nothing.
+constexpr u32 kNobody = ~0u;
+
+// Each thread has its own. Threads learn of a fault at different times, so a barrier must never
+// depend on `failed()`.
+template <u32 kWorld>
+class Round {
+ public:
+  // Greets the peers with the call's number and signature. Follows `await_predecessor`.
+  R4D_FN explicit Round(const Launch& launch) : launch(launch) {
+    call_ = load_local(seq() + block()) + 1;
+    const u64 fault = load_at_start(&control()->fault), notice = load_at_start(&control()->notice);
+    failed_ = fault | notice;
+    if (failed_) {
+      if (!fault) raise(launch, bit_cast<Fault>(notice));
+    } else if (block() == 0) {
+      share_peers([&](u32 peer) {
+        store_relaxed(&control(peer)->greetings[parity()][lane_at(peer)], greeting());
+      });
+    }
+  }
+
+  // Counts the call; every thread of the block must come here, once. A block reads only its own
+  // copy of the number, and also advances the copies of blocks that this launch lacks. So all
+  // copies stay equal whatever the block count, with no counter shared by the grid.
+  R4D_FN void advance() const {
+    sync_block();
+    R4D_ROLLED
+    for (u32 i = block() + thread() * blocks(); i < MAX_BLOCKS; i += threads() * blocks()) {
+      store_local(seq() + i, call_);
+    }
+  }
+
+  // Repeats `poll`, which returns a rank that it still lacks or `kNobody`. False after a fault.
+  template <class Poll>
+  R4D_FN bool wait(Poll poll) {
+    // The host's words are across the bus, so a rank that is only a little late costs no such read.
+    constexpr u64 kQuietNs = 1'000'000;
+    u64 start = 0, checked = 0;
+    R4D_ROLLED
+    for (u32 polls = 1; !failed_; ++polls) {
+      const u32 awaited = poll();
+      if (awaited == kNobody) return true;
+      relax(polls);
+      if (polls % kPollsPerLook) continue;
+      const u64 now = clock_ns();
+      if (!start || now < start) start = checked = now;
+      if (now - checked < kQuietNs) continue;
+      checked = now;
+      failed_ = must_give_up(launch, call_, awaited, now - start);
+    }
+    return false;
+  }
+
+  // Whether `peer` has begun this same call. Nothing of a peer's may be used before that is so.
+  R4D_FN bool greeted_by(u32 peer) const {
+    return load_relaxed(&control()->greetings[parity()][lane_from(peer)]) == greeting();
+  }
+
+  // A block-wide barrier, after which all threads have failed or none has.
+  R4D_FN bool block_failed() { return failed_ = any_in_block(failed_); }
+  R4D_FN bool failed() const { return failed_; }
+
+  // This thread calls `visit(peer)` for every peer.
+  template <class Visit>
+  R4D_FN void each_peer(Visit visit) const {
+    R4D_UNROLL
+    for (u32 lane = 0; lane < kWorld - 1; ++lane) visit(lane + (lane >= rank()));
+  }
+
+  // The block calls `visit(peer)` for every peer; a peer always goes to the same thread.
+  template <class Visit>
+  R4D_FN void share_peers(Visit visit) const {
+    R4D_ROLLED
+    for (u32 lane = thread(); lane < kWorld - 1; lane += threads()) visit(lane + (lane >= rank()));
+  }
+
+  R4D_FN u32 rank() const { return launch.rank; }
+  R4D_FN u32 parity() const { return call_ % 2; }
+  R4D_FN u32 lane_from(u32 peer) const { return lane_of(peer, rank()); }
+  R4D_FN u32 lane_at(u32 peer) const { return lane_of(rank(), peer); }
+  R4D_FN Control* control() const { return control_of(launch.own); }
+  R4D_FN Control* control(u32 peer) const { return control_of(launch.inboxes[peer]); }
+
+  const Launch& launch;
+
+ private:
+  R4D_FN u32* seq() const { return reinterpret_cast<u32*>(launch.seq); }
+  R4D_FN u64 greeting() const { return launch.signature | call_ % (1 << GREETING_CALL_BITS); }
+
+  u32 call_;
+  bool failed_;
+};
+
+}  // namespace r4d

@@ -1,0 +1,117 @@
+"""Runs one function as every rank of a group, in processes or in threads."""
+
+import multiprocessing
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from ..errors import Error
+from .device import Cpu, Gpu, gpu_count
+
+_SLOT_BYTES = 1 << 16
+# Children of a server that has never touched a GPU start quickly, and may use one.
+_PROCESSES = multiprocessing.get_context("forkserver")
+
+
+class _Board:
+    """Shared memory through which the ranks swap small objects."""
+
+    def __init__(self, world: int, patience: float) -> None:
+        self.barrier = _PROCESSES.Barrier(world, timeout=patience)
+        self.slots = [_PROCESSES.RawArray("c", _SLOT_BYTES) for _ in range(world)]
+
+
+@dataclass
+class Rank:
+    rank: int
+    world: int
+    device: Cpu | Gpu
+    _board: _Board
+
+    def barrier(self) -> None:
+        self._board.barrier.wait()
+
+    def exchange(self, mine: Any) -> list[Any]:
+        """Every rank's object, in rank order."""
+        self._board.slots[self.rank].raw = pickle.dumps(mine)
+        self.barrier()
+        everyones = [pickle.loads(slot.raw) for slot in self._board.slots]
+        self.barrier()
+        return everyones
+
+
+@dataclass
+class _Job:
+    # The body and its arguments. Their modules may read the environment, so they load after it is set.
+    pickled_call: bytes
+    world: int
+    on_gpu: bool
+    environment: dict[str, str]
+    board: _Board
+
+    def run_process(self, ranks: Sequence[int], report: Connection) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        with ThreadPoolExecutor(len(ranks)) as threads:
+            report.send(dict(zip(ranks, threads.map(self.run_rank, ranks), strict=True)))
+
+    def run_rank(self, rank: int) -> tuple[Any, str | None]:
+        """The result, and the traceback of a failure."""
+        try:
+            device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
+            body, arguments = pickle.loads(self.pickled_call)
+            return body(Rank(rank, self.world, device, self.board), *arguments), None
+        except threading.BrokenBarrierError:
+            return None, "another rank failed or never came"
+        except BaseException:
+            self.board.barrier.abort()
+            return None, traceback.format_exc()
+
+
+def run_ranks(
+    body: Callable[..., Any],
+    world: int,
+    *arguments: Any,
+    on_gpu: bool,
+    threads: bool = False,
+    environment: dict[str, str] | None = None,
+    patience: float = 300,
+) -> list[Any]:
+    """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few."""
+    settings = {
+        **os.environ,
+        "R4D_PLATFORM": "cuda" if on_gpu else "host",
+        # With fewer connections, one rank's stream can queue behind another's waiting kernel.
+        **({"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if threads else {}),
+        **(environment or {}),
+    }
+    job = _Job(pickle.dumps((body, arguments)), world, on_gpu, settings, _Board(world, patience))
+    running = {}
+    for ranks in [range(world)] if threads else [[rank] for rank in range(world)]:
+        reader, writer = _PROCESSES.Pipe(duplex=False)
+        running[reader] = _PROCESSES.Process(target=job.run_process, args=(ranks, writer))
+        running[reader].start()
+        writer.close()
+
+    outcomes = dict.fromkeys(range(world), (None, "it died, or ran out of time"))
+    pending = list(running)
+    while pending and (ready := wait(pending, patience)):
+        for reader in [reader for reader in pending if reader in ready]:
+            pending.remove(reader)
+            try:
+                outcomes.update(reader.recv())
+            except EOFError:
+                job.board.barrier.abort()
+    for reader, process in running.items():
+        if reader in pending:
+            process.kill()
+        process.join()
+    if failures := [f"rank {rank}: {why}" for rank, (_, why) in outcomes.items() if why]:
+        raise Error("\n".join(failures))
+    return [result for result, _ in outcomes.values()]

@@ -1,0 +1,162 @@
+"""What this library is, and what it can serve."""
+
+import ctypes
+import operator
+import os
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from ._library import INT, REF, TEXT, bind, fetch
+from .errors import Unsupported
+
+
+class Verdict(TypedDict):
+    name: str
+    ok: bool
+    reason: str
+
+
+class Kernel(TypedDict):
+    name: str
+    family: str
+    op: str
+    computes: str
+    shape: str
+    dtypes: list[str]
+    constraints: list[str]
+
+
+class Selection(TypedDict):
+    op: str
+    query: dict[str, int | str]
+    kernel: str | None
+    reason: str
+    count: int
+
+
+def _struct(**fields: Any) -> Any:
+    return type("Struct", (ctypes.Structure,), {"_fields_": [("size", INT), *fields.items()]})
+
+
+_Keyword = _struct(key=TEXT, text=TEXT, number=INT)
+_Verdict = _struct(name=TEXT, ok=INT, reason=TEXT)
+_Kernel = _struct(**dict.fromkeys(Kernel.__annotations__, TEXT))
+_Selection = _struct(
+    op=TEXT,
+    keywords=ctypes.POINTER(ctypes.POINTER(_Keyword)),
+    keyword_count=INT,
+    kernel=TEXT,
+    reason=TEXT,
+    count=INT,
+)
+
+_select = bind("select", TEXT, REF, INT, REF)
+_explain = bind("explain", TEXT, REF, INT, REF, REF)
+_kernels = bind("kernels", REF, REF)
+_selections = bind("selections", REF, REF)
+
+
+def spelling(value: object) -> bytes:
+    """A name for C: of a string, a torch or NumPy dtype, or a type such as `numpy.float32`."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    return text.replace("\0", "\\0").encode(errors="replace")
+
+
+def _keyword(key: str, value: Any) -> Any:
+    try:
+        text, number = None, max(-(1 << 63), min(operator.index(value), (1 << 63) - 1))
+    except TypeError:
+        text, number = spelling(value), 0
+    return _Keyword(ctypes.sizeof(_Keyword), spelling(key), text, number)
+
+
+def _question(op: object, geometry: dict[str, Any]) -> tuple[bytes, Any, int]:
+    keywords = [_keyword(key, value) for key, value in geometry.items() if value is not None]
+    return spelling(op), (_Keyword * len(keywords))(*keywords), len(keywords)
+
+
+def _rows(function: Callable[..., None], struct: Any, *arguments: Any) -> list[Any]:
+    rows = ctypes.POINTER(ctypes.POINTER(struct))()
+    count = fetch(function, INT, *arguments, ctypes.byref(rows))
+    return [rows[i].contents for i in range(count)]
+
+
+def ask(function: Callable[..., None], op: object, geometry: dict[str, Any]) -> str | None:
+    """The answer of a C function that has the form of `r4d_select`."""
+    try:
+        return str(fetch(function, TEXT, *_question(op, geometry)).decode())
+    except Unsupported:
+        return None
+
+
+def verdicts(function: Callable[..., None], op: object, geometry: dict[str, Any]) -> list[Verdict]:
+    """The answer of a C function that has the form of `r4d_explain`."""
+    rows = _rows(function, _Verdict, *_question(op, geometry))
+    return [Verdict(name=r.name.decode(), ok=bool(r.ok), reason=r.reason.decode()) for r in rows]
+
+
+def select(op: str, **geometry: Any) -> str | None:
+    """The name of the best kernel for `op`, or None, which means "use NCCL or RCCL".
+
+    The keywords are `world_size` (required), `dtype`, `numel`, `reduce`, `exact`, `comm` and
+    `min_abi`; unknown ones are ignored. It never raises, and creates no GPU context.
+    """
+    return ask(_select, op, geometry)
+
+
+def explain(op: str, **geometry: Any) -> list[Verdict]:
+    """For each kernel of `op`, whether it serves this query, and if not, why."""
+    return verdicts(_explain, op, geometry)
+
+
+def kernels() -> list[Kernel]:
+    """The kernel table. Touches no driver."""
+    return [
+        Kernel(
+            name=row.name.decode(),
+            family=row.family.decode(),
+            op=row.op.decode(),
+            computes=row.computes.decode(),
+            shape=row.shape.decode(),
+            dtypes=row.dtypes.decode().split(","),
+            constraints=row.constraints.decode().split(";"),
+        )
+        for row in _rows(_kernels, _Kernel)
+    ]
+
+
+def selections() -> list[Selection]:
+    """The latest 256 distinct questions to `select`, with their answers."""
+
+    def query(row: Any) -> dict[str, int | str]:
+        keywords = (row.keywords[i].contents for i in range(row.keyword_count))
+        return {k.key.decode(): k.number if k.text is None else k.text.decode() for k in keywords}
+
+    return [
+        Selection(
+            op=row.op.decode(),
+            query=query(row),
+            kernel=row.kernel and row.kernel.decode(),
+            reason=row.reason.decode(),
+            count=row.count,
+        )
+        for row in _rows(_selections, _Selection)
+    ]
+
+
+def abi_version() -> int:
+    """Grows with each release that adds to the C API. Touches no driver."""
+    return int(fetch(bind("abi_version", REF), INT))
+
+
+def library_path() -> str:
+    """The r4d.so in use."""
+    return os.fsdecode(fetch(bind("library_path", REF), TEXT))
+
+
+def version() -> str:
+    return str(fetch(bind("version", REF), TEXT).decode())
+
+
+def constant(name: str) -> int:
+    return int(fetch(bind("constant", TEXT, REF), INT, name.encode()))

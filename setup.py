@@ -1,0 +1,43 @@
+"""Builds r4d.so with cargo, and puts it in a wheel that serves every Python 3."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+
+class BuildLibrary(build_py):
+    def run(self) -> None:
+        super().run()
+        nvcc = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file(
+            "nvidia/cu13/bin/nvcc"
+        )
+        environment = {"R4D_REQUIRE": "cuda", "R4D_SPARE_NVCC": str(nvcc), **os.environ}
+        target = Path(os.environ.get("CARGO_TARGET_DIR", "target"))
+        cargo = ["cargo", "build", "--release", "--locked", "--target-dir", str(target)]
+        subprocess.run(cargo, env=environment, check=True)
+        package = Path("python" if self.editable_mode else self.build_lib, "r4d")
+        self.copy_file(str(target / "release/libr4d.so"), str(package / "r4d.so"))
+
+
+class Binary(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class AnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    version=re.findall(r'^version = "(.+)"', Path("Cargo.toml").read_text(), re.MULTILINE)[0],
+    distclass=Binary,
+    cmdclass={"build_py": BuildLibrary, "bdist_wheel": AnyPython},
+    options={"build": {"build_base": "build/wheel"}},
+)

@@ -1,0 +1,90 @@
+//! Known answers, once for each device.
+//!
+//! Bare ranks never meet on the host, so a rank tests alone: with two ranks both lanes are lane 0,
+//! and a rank that names itself as its peer sums its input with itself through the real protocol.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use parking_lot::Mutex;
+
+use crate::algorithm::Algorithm;
+use crate::dtype::Dtype;
+use crate::error::{Result, ensure};
+use crate::launch::{Call, Group, Program, Watcher, control_bytes};
+use crate::platform::Device;
+use crate::platform::abi::{Inbox, MAX_BLOCKS};
+
+const ROOM: u64 = 32 << 10;
+/// Not a whole number of packs, and more than one step's worth.
+const BYTES: u64 = ROOM - 4;
+
+/// The device's kernels, if they load and give the right answers.
+pub fn verdict(device: &'static dyn Device) -> Result<&'static Program> {
+    static VERDICTS: Lazy<Mutex<HashMap<u64, Result<&Program>>>> = Lazy::new(Mutex::default);
+    let mut verdicts = VERDICTS.lock();
+    let verdict = verdicts.get(&device.id()).cloned().unwrap_or_else(|| run(device));
+    // Memory may be free next time.
+    if !verdict.as_ref().is_err_and(|cause| cause.kind() == crate::ErrorKind::OutOfMemory) {
+        verdicts.insert(device.id(), verdict.clone());
+    }
+    verdict
+}
+
+fn run(device: &'static dyn Device) -> Result<&'static Program> {
+    let program = Program::on(device)?;
+    let control = control_bytes(1, ROOM);
+    let (memory, _) = device.allocate(control + 4 * ROOM + 4 * MAX_BLOCKS as u64)?;
+    let [scratch, input, output, seq] = [0, 2, 3, 4].map(|k| memory.address() + control + k * ROOM);
+    let (watcher, side) = (Watcher::new(device, Duration::from_secs(5))?, device.side_stream()?);
+    let inboxes = &[Inbox { control: memory.address(), scratch }; 2];
+    let group = Group {
+        program,
+        watcher: &watcher,
+        rank: 0,
+        inboxes,
+        seq,
+        stage_bytes: ROOM,
+        slot_bytes: ROOM,
+    };
+
+    for dtype in Dtype::TUNED {
+        let (given, expected) = known_answer(dtype);
+        for algorithm in [Algorithm::AllreduceLamport, Algorithm::AllreduceFlag] {
+            let mut got = vec![0; expected.len()];
+            // SAFETY: every range lies in `memory`, and `read` waits for the kernel.
+            unsafe {
+                side.write(input, &given)?;
+                side.zero(output, BYTES)?;
+                group.launch(
+                    &Call { algorithm, dtype, input, output, bytes: BYTES },
+                    side.stream(),
+                )?;
+                side.read(output, &mut got)?;
+            }
+            watcher.check(2)?;
+            ensure!(
+                got == expected,
+                Unsupported,
+                "{} gave a wrong {} sum",
+                algorithm.name(),
+                dtype.name()
+            );
+        }
+    }
+    Ok(program)
+}
+
+/// Normal numbers, and their doubles: the same bits with one more in the exponent.
+fn known_answer(dtype: Dtype) -> (Vec<u8>, Vec<u8>) {
+    let (exponent_ones, exponent_tops): (u32, u32) = match dtype {
+        Dtype::Bf16 => (0x0080_0080, 0x4000_4000),
+        Dtype::Fp16 => (0x0400_0400, 0x4000_4000),
+        _ => (0x0080_0000, 0x4000_0000),
+    };
+    let word = |i: u32| i.wrapping_mul(0x9e37_79b1) & !exponent_tops | exponent_ones;
+    let bytes =
+        |add: u32| (0..BYTES as u32 / 4).flat_map(|i| (word(i) + add).to_le_bytes()).collect();
+    (bytes(0), bytes(exponent_ones))
+}

@@ -1,0 +1,209 @@
+//! The entry points on buffers that the host owns.
+
+use std::ffi::c_void;
+use std::time::Duration;
+
+use super::arguments::{out, slice, unsigned};
+use super::status::{guard, r4d_status};
+use crate::bare::allreduce::{Buffers, Message, oneshot};
+use crate::bare::{HANDLE_BYTES, buffers};
+use crate::error::ensure;
+use crate::platform::Stream;
+
+/// No release's IPC handle is longer than this.
+pub const R4D_AR_HANDLE_MAX_BYTES: u64 = 256;
+
+const _: () = assert!(HANDLE_BYTES as u64 <= R4D_AR_HANDLE_MAX_BYTES);
+
+/// Allocates `size` zeroed bytes on the current device, for `r4d_ar_ipc_free` to free.
+///
+/// On entry `*handle_bytes` is the room at `handle`, for which `R4D_AR_HANDLE_MAX_BYTES` is enough.
+/// On return it is the length of the opaque handle there, which peers open. `finegrained` is
+/// ignored: the memory is always coherent while kernels run. The first call on a device loads the
+/// kernels and checks them on known answers; the verdict travels in the handle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_ipc_alloc(
+    size: i64,
+    finegrained: i64,
+    pointer: *mut *mut c_void,
+    handle: *mut c_void,
+    handle_bytes: *mut u64,
+) -> r4d_status {
+    let _ = finegrained;
+    // SAFETY: the header's contract, by which `*handle_bytes` is set and true.
+    guard(|| unsafe {
+        let (pointer, length) = (out("pointer", pointer)?, out("handle_bytes", handle_bytes)?);
+        let room = length.assume_init();
+        ensure!(
+            room >= HANDLE_BYTES as u64,
+            InvalidArgument,
+            "*handle_bytes is {room}; give the handle room for {R4D_AR_HANDLE_MAX_BYTES} bytes"
+        );
+        let handle = out("handle", handle.cast::<[u8; HANDLE_BYTES]>())?;
+        let (address, made) = buffers::allocate(unsigned("size", size)?)?;
+        pointer.write(address as *mut c_void);
+        handle.write(bytemuck::cast(made));
+        length.write(HANDLE_BYTES as u64);
+        Ok(())
+    })
+}
+
+/// Maps a peer's buffer on the current device, for `r4d_ar_ipc_close` to unmap. It also works inside
+/// the exporting process. It fails on both sides if their releases differ, or if either failed its
+/// self-test.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_ipc_open(
+    handle: *const c_void,
+    handle_bytes: u64,
+    pointer: *mut *mut c_void,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let handle = slice("handle", handle.cast::<u8>(), handle_bytes, R4D_AR_HANDLE_MAX_BYTES)?;
+        out("pointer", pointer)?.write(buffers::open(handle)? as *mut c_void);
+        Ok(())
+    })
+}
+
+/// Unmaps a buffer from `r4d_ar_ipc_open`, once the device is idle. Null does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_ipc_close(pointer: *mut c_void) -> r4d_status {
+    guard(|| buffers::close(pointer as u64))
+}
+
+/// Frees a buffer from `r4d_ar_ipc_alloc`, once the device is idle. Peers in other processes close
+/// it first. Null does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_ipc_free(pointer: *mut c_void) -> r4d_status {
+    guard(|| buffers::free(pointer as u64))
+}
+
+/// Zeroes `size` bytes within a buffer, once the device is idle, and waits for that. Zeroing the
+/// whole of one's own flags also clears their sticky error: a group starts afresh when every rank
+/// has finished its calls, then zeroed its flags and its `seq`, and then met the others.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_ipc_memzero(pointer: *mut c_void, size: i64) -> r4d_status {
+    guard(|| buffers::zero(pointer as u64, unsigned("size", size)?))
+}
+
+/// Lets kernels on the current device reach the memory of `device`. Repeating it is harmless.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_ipc_enable_peer(device: i64) -> r4d_status {
+    guard(|| buffers::enable_peer(device))
+}
+
+/// Sets the deadline of every wait in the bare entries, in place of `R4D_TIMEOUT_MS` or 600 s. It
+/// also reaches kernels that are running or captured.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_set_timeout_ms(milliseconds: i64) -> r4d_status {
+    guard(|| buffers::set_timeout(Duration::from_millis(unsigned("milliseconds", milliseconds)?)))
+}
+
+/// That deadline.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_get_timeout_ms(milliseconds: *mut i64) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        unsafe { out("milliseconds", milliseconds) }?.write(buffers::timeout()?.as_millis() as i64);
+        Ok(())
+    })
+}
+
+/// The sticky error of the calls made with `my_flags`, graph replays included. It does not
+/// synchronise, so it knows only of kernels that have run.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_ar_check(my_flags: *const c_void) -> r4d_status {
+    guard(|| buffers::check(my_flags as u64))
+}
+
+/// `out = x0 + x1`, added in fp32 and rounded once, with the same bits on both ranks.
+///
+/// Both ranks call together, with the same `slot16`, `numel` and `dtype`. With W ranks and messages
+/// of up to `max_bytes`, a rank owns:
+///
+/// - scratch: `(W - 1) * 2 * max_bytes` bytes from `r4d_ar_ipc_alloc`, opened by its peers
+/// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, likewise
+/// - `seq`: `R4D_AR_MAX_BLOCKS` zeroed `int32_t` on its device, not shared
+///
+/// `slot16` is `max_bytes / 16`; a longer message gives `R4D_UNSUPPORTED`. `inp` and `out` are the
+/// same array or apart, and aligned to their elements. The last four arguments are hints, which this
+/// release ignores. The call only enqueues a kernel on `stream`, so it can be captured in a graph.
+/// The host orders the calls on one set of buffers.
+///
+/// A wait that fails fills `out` with NaN and sets a sticky error, which later calls and
+/// `r4d_ar_check` return. On the CPU platform the call is synchronous, and itself returns it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_oneshot_2rank_exact(
+    peer_scratch: *mut c_void,
+    my_scratch: *mut c_void,
+    peer_flags: *mut c_void,
+    my_flags: *mut c_void,
+    seq: *mut c_void,
+    slot16: i64,
+    inp: *const c_void,
+    out: *mut c_void,
+    numel: i64,
+    dtype: i64,
+    stream: *mut c_void,
+    nblocks: i64,
+    nthreads: i64,
+    drain: i64,
+    acq: i64,
+) -> r4d_status {
+    let _ = (nblocks, nthreads, drain, acq);
+    let buffers = Buffers {
+        scratch: [("my_scratch", my_scratch as u64), ("peer_scratch", peer_scratch as u64)],
+        flags: [("my_flags", my_flags as u64), ("peer_flags", peer_flags as u64)],
+        seq: seq as u64,
+        slot16,
+        // Addition commutes, so both ranks can be the first.
+        rank: 0,
+    };
+    let message = Message { input: inp as u64, output: out as u64, numel, dtype };
+    // SAFETY: the header's contract.
+    guard(|| unsafe { oneshot(&buffers, &message, Stream(stream as u64)) })
+}
+
+/// `out = (x0 + x1) + x2`, and otherwise like `r4d_ar_oneshot_2rank_exact`. `lo` and `hi` are the
+/// two other ranks, in ascending order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_oneshot_3rank_exact(
+    my_scratch: *mut c_void,
+    lo_scratch: *mut c_void,
+    hi_scratch: *mut c_void,
+    my_flags: *mut c_void,
+    lo_flags: *mut c_void,
+    hi_flags: *mut c_void,
+    seq: *mut c_void,
+    slot16: i64,
+    rank: i64,
+    inp: *const c_void,
+    out: *mut c_void,
+    numel: i64,
+    dtype: i64,
+    stream: *mut c_void,
+    nblocks: i64,
+    nthreads: i64,
+    drain: i64,
+    acq: i64,
+) -> r4d_status {
+    let _ = (nblocks, nthreads, drain, acq);
+    let buffers = Buffers {
+        scratch: [
+            ("my_scratch", my_scratch as u64),
+            ("lo_scratch", lo_scratch as u64),
+            ("hi_scratch", hi_scratch as u64),
+        ],
+        flags: [
+            ("my_flags", my_flags as u64),
+            ("lo_flags", lo_flags as u64),
+            ("hi_flags", hi_flags as u64),
+        ],
+        seq: seq as u64,
+        slot16,
+        rank,
+    };
+    let message = Message { input: inp as u64, output: out as u64, numel, dtype };
+    // SAFETY: the header's contract.
+    guard(|| unsafe { oneshot(&buffers, &message, Stream(stream as u64)) })
+}

@@ -1,0 +1,72 @@
+//! Facts about this library. None of these touches a driver.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use super::arguments::{out, text};
+use super::status::{guard, r4d_status};
+use crate::error::{ensure, error};
+
+/// The ABI that this header describes. A library serves every ABI up to its own.
+pub const R4D_ABI_VERSION: u32 = 1;
+/// Flags take this many `int32_t` for each peer, and `seq` this many in all.
+pub const R4D_AR_MAX_BLOCKS: i64 = 512;
+/// Values in a group of the compressed all-reduce.
+pub const R4D_AR_WHT6_GROUP: i64 = 64;
+/// Bits in a code of the compressed all-reduce.
+pub const R4D_AR_WHT6_BITS: i64 = 6;
+
+const _: () = assert!(R4D_ABI_VERSION == crate::ABI_VERSION);
+const _: () = assert!(R4D_AR_MAX_BLOCKS as u64 == crate::bare::AR_MAX_BLOCKS);
+
+/// The loaded library's `R4D_ABI_VERSION`. Touches no driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_abi_version(version: *mut i64) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        unsafe { out("version", version) }?.write(R4D_ABI_VERSION.into());
+        Ok(())
+    })
+}
+
+/// The release, such as "0.1.0". The string is static.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_version(version: *mut *const c_char) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        unsafe { out("version", version) }?
+            .write(concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast());
+        Ok(())
+    })
+}
+
+/// The file from which this library was loaded. The string lasts while it is loaded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_library_path(path: *mut *const c_char) -> r4d_status {
+    static HERE: &CStr = c"r4d";
+    guard(|| {
+        // SAFETY: the header's contract; `Dl_info` is plain data, which `dladdr` fills.
+        unsafe {
+            let (path, mut info) = (out("path", path)?, std::mem::zeroed::<libc::Dl_info>());
+            let found = libc::dladdr(HERE.as_ptr().cast::<c_void>(), &mut info) != 0;
+            ensure!(found, System, "the dynamic loader does not know this library");
+            path.write(info.dli_fname);
+        }
+        Ok(())
+    })
+}
+
+/// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_constant(name: *const c_char, value: *mut i64) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        let (name, value) = unsafe { (text("name", name)?, out("value", value)?) };
+        value.write(match name.trim().to_uppercase().trim_start_matches("R4D_") {
+            "AR_MAX_BLOCKS" => R4D_AR_MAX_BLOCKS,
+            "AR_WHT6_GROUP" => R4D_AR_WHT6_GROUP,
+            "AR_WHT6_BITS" => R4D_AR_WHT6_BITS,
+            _ => return Err(error!(Unsupported, "this release has no constant {name:?}")),
+        });
+        Ok(())
+    })
+}

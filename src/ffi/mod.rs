@@ -1,0 +1,10 @@
+//! The C API. These functions check and convert their arguments, and hold no logic. Their doc
+//! comments are those of `include/r4d.h`, which states what callers must ensure.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod arguments;
+mod bare;
+mod library;
+mod numbers;
+mod queries;
+mod status;

@@ -1,0 +1,40 @@
+//! The numbers of dtypes and reductions, spelled out for cbindgen.
+
+use crate::dtype::{Dtype, Reduce};
+
+/// An element type is one of these. The bare entries take the first three.
+pub const R4D_DTYPE_BF16: i32 = 0;
+pub const R4D_DTYPE_FP16: i32 = 1;
+pub const R4D_DTYPE_FP32: i32 = 2;
+pub const R4D_DTYPE_FP64: i32 = 3;
+pub const R4D_DTYPE_I8: i32 = 4;
+pub const R4D_DTYPE_U8: i32 = 5;
+pub const R4D_DTYPE_I32: i32 = 6;
+pub const R4D_DTYPE_U32: i32 = 7;
+pub const R4D_DTYPE_I64: i32 = 8;
+pub const R4D_DTYPE_U64: i32 = 9;
+
+/// A reduction is one of these.
+pub const R4D_REDUCE_SUM: i32 = 0;
+pub const R4D_REDUCE_PROD: i32 = 1;
+pub const R4D_REDUCE_MIN: i32 = 2;
+pub const R4D_REDUCE_MAX: i32 = 3;
+pub const R4D_REDUCE_AVG: i32 = 4;
+
+const _: () = {
+    assert!(R4D_DTYPE_BF16 == Dtype::Bf16 as i32);
+    assert!(R4D_DTYPE_FP16 == Dtype::Fp16 as i32);
+    assert!(R4D_DTYPE_FP32 == Dtype::Fp32 as i32);
+    assert!(R4D_DTYPE_FP64 == Dtype::Fp64 as i32);
+    assert!(R4D_DTYPE_I8 == Dtype::I8 as i32);
+    assert!(R4D_DTYPE_U8 == Dtype::U8 as i32);
+    assert!(R4D_DTYPE_I32 == Dtype::I32 as i32);
+    assert!(R4D_DTYPE_U32 == Dtype::U32 as i32);
+    assert!(R4D_DTYPE_I64 == Dtype::I64 as i32);
+    assert!(R4D_DTYPE_U64 == Dtype::U64 as i32);
+    assert!(R4D_REDUCE_SUM == Reduce::Sum as i32);
+    assert!(R4D_REDUCE_PROD == Reduce::Prod as i32);
+    assert!(R4D_REDUCE_MIN == Reduce::Min as i32);
+    assert!(R4D_REDUCE_MAX == Reduce::Max as i32);
+    assert!(R4D_REDUCE_AVG == Reduce::Avg as i32);
+};

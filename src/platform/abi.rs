@@ -1,0 +1,112 @@
+//! What Rust and the kernels both read. cbindgen turns this file into `kernels/abi.h`.
+
+use bytemuck::Zeroable;
+
+/// The most ranks in a group.
+pub const MAX_RANKS: usize = 16;
+/// The most blocks in a launch, and the most slices in a message.
+pub const MAX_BLOCKS: usize = 128;
+/// The most threads in a block.
+pub const MAX_THREADS: u32 = 512;
+/// Kernels move data in packs of this many bytes.
+pub const PACK_BYTES: u64 = 16;
+/// A Lamport stage has one note byte for this many payload bytes.
+pub const BYTES_PER_NOTE: u64 = 8;
+/// A greeting is a call's signature above this many low bits of its call number.
+pub const GREETING_CALL_BITS: u32 = 12;
+
+/// A wait reached its deadline.
+pub const FAULT_TIMEOUT: u8 = 1;
+/// A peer made another call.
+pub const FAULT_MISMATCH: u8 = 2;
+/// The host set the abort word.
+pub const FAULT_ABORTED: u8 = 3;
+/// A peer's wait for this rank reached its deadline.
+pub const FAULT_LEFT_BEHIND: u8 = 4;
+
+/// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, Zeroable)]
+pub struct Fault {
+    pub kind: u8,
+    /// The `Algorithm` that was running.
+    pub algorithm: u8,
+    /// The rank that was waited for.
+    pub awaited: u8,
+    /// 0 if this rank found the fault, or else one more than the rank that did.
+    pub relayed_from: u8,
+    pub call: u32,
+}
+
+/// Host memory that kernels reach, so the host needs no synchronisation to use it.
+#[repr(C)]
+pub struct Watch {
+    /// A `Fault`, written by kernels.
+    pub fault: u64,
+    /// Written by the host; not zero ends every wait.
+    pub abort: u64,
+    /// Written by the host.
+    pub timeout_ns: u64,
+}
+
+/// Where one peer signals one slice of this rank. It is all zero between launches.
+#[repr(C)]
+pub struct Mailbox {
+    pub step: u64,
+    pub reserved: [u64; 3],
+}
+
+/// The start of the memory in which a rank receives. Its Lamport stages follow.
+#[repr(C)]
+pub struct Control {
+    /// This rank's sticky `Fault`.
+    pub fault: u64,
+    /// A `Fault` that a peer found.
+    pub notice: u64,
+    /// Keeps the words that every launch loads apart from those that peers write in every launch.
+    pub padding: [u64; 30],
+    /// By parity, then lane.
+    pub greetings: [[u64; MAX_RANKS]; 2],
+    /// By parity, then lane, then slice.
+    pub mailboxes: [[[Mailbox; MAX_BLOCKS]; MAX_RANKS]; 2],
+}
+
+/// The memory in which one rank receives, at this rank's addresses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Zeroable)]
+pub struct Inbox {
+    /// A `Control`, then two Lamport stages for each lane.
+    pub control: u64,
+    /// Two slots for each lane.
+    pub scratch: u64,
+}
+
+/// The one argument of every kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Zeroable)]
+pub struct Launch {
+    pub input: u64,
+    pub output: u64,
+    pub bytes: u64,
+    /// What all ranks must agree on, with the low `GREETING_CALL_BITS` clear. Never zero.
+    pub signature: u64,
+    /// `MAX_BLOCKS` copies of the number of calls so far, as `u32`.
+    pub seq: u64,
+    /// A `Watch`.
+    pub watch: u64,
+    pub rank: u32,
+    pub world: u32,
+    /// Payload bytes in a Lamport stage.
+    pub stage_bytes: u32,
+    /// An `Algorithm`, for fault reports.
+    pub algorithm: u32,
+    /// Bytes in a scratch slot.
+    pub slot_bytes: u64,
+    /// How many slices share the message; a block works through whole slices.
+    pub slices: u32,
+    /// Packs that a slice sends to each peer in one step.
+    pub tile_packs: u32,
+    /// `inboxes[rank]`, at a fixed place so that kernels reach it sooner.
+    pub own: Inbox,
+    pub inboxes: [Inbox; MAX_RANKS],
+}

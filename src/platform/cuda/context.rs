@@ -1,0 +1,64 @@
+//! Working in a context of the host's, and leaving the thread as we found it.
+
+use std::ptr;
+
+use cudarc::driver::sys::{CUcontext, CUdevice};
+
+use super::driver::call;
+use crate::error::Result;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Context(usize);
+
+/// Restores the thread's context on drop.
+pub struct Entered {
+    pushed: bool,
+}
+
+impl Context {
+    pub fn current() -> Result<Option<Self>> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuCtxGetCurrent(&mut raw)) }?;
+        Ok((!raw.is_null()).then_some(Self(raw as usize)))
+    }
+
+    /// The context that the CUDA runtime uses. We hold it until the process ends.
+    pub fn primary(device: CUdevice) -> Result<Self> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
+        Ok(Self(raw as usize))
+    }
+
+    pub fn raw(self) -> CUcontext {
+        self.0 as CUcontext
+    }
+
+    /// Unlike its address, this is never used for another context.
+    pub fn id(self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the context came from the driver, and the pointer is to a local.
+        unsafe { call!(cuCtxGetId(self.raw(), &mut id)) }?;
+        Ok(id)
+    }
+
+    #[inline]
+    pub fn enter(self) -> Result<Entered> {
+        let pushed = Self::current()? != Some(self);
+        if pushed {
+            // SAFETY: the context came from the driver.
+            unsafe { call!(cuCtxPushCurrent_v2(self.raw())) }?;
+        }
+        Ok(Entered { pushed })
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: it pops what `enter` pushed; the pointer is to a temporary.
+            let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Device memory, pinned memory and IPC mappings that release themselves.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::CUpointer_attribute::{
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+};
+use cudarc::driver::sys::{self, CUipcMem_flags, CUipcMemHandle, CUmemorytype};
+
+use super::context::Context;
+use super::driver::call;
+use crate::error::Result;
+use crate::platform::{Memory, Ticket};
+
+enum Origin {
+    Device,
+    Pinned,
+    Imported,
+}
+
+pub struct Held {
+    context: Context,
+    address: u64,
+    origin: Origin,
+}
+
+impl Held {
+    pub fn device(context: Context, bytes: u64) -> Result<Self> {
+        let _entered = context.enter()?;
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuMemAlloc_v2(&mut address, bytes as usize)) }?;
+        Ok(Self { context, address, origin: Origin::Device })
+    }
+
+    pub fn pinned(context: Context, bytes: u64) -> Result<Self> {
+        let _entered = context.enter()?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        let mut start = ptr::null_mut();
+        // SAFETY: the driver gives `bytes` of host memory at `start`.
+        unsafe {
+            call!(cuMemHostAlloc(&mut start, bytes as usize, flags))?;
+            ptr::write_bytes(start.cast::<u8>(), 0, bytes as usize);
+        }
+        Ok(Self { context, address: start as u64, origin: Origin::Pinned })
+    }
+
+    pub fn import(context: Context, ticket: &Ticket) -> Result<Self> {
+        let _entered = context.enter()?;
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(*ticket) };
+        let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut address = 0;
+        // SAFETY: the driver checks the handle, and the pointer is to a local.
+        unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+        Ok(Self { context, address, origin: Origin::Imported })
+    }
+}
+
+impl Memory for Held {
+    fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else {
+            return; // The memory went with its context.
+        };
+        // SAFETY: we own the address, and release it the way it came.
+        let _ = unsafe {
+            match self.origin {
+                Origin::Device => call!(cuMemFree_v2(self.address)),
+                Origin::Pinned => call!(cuMemFreeHost(self.address as *mut c_void)),
+                Origin::Imported => call!(cuIpcCloseMemHandle(self.address)),
+            }
+        };
+    }
+}
+
+/// The ticket of the allocation that starts at `address`.
+pub fn ticket(context: Context, address: u64) -> Result<Ticket> {
+    let _entered = context.enter()?;
+    let mut handle = CUipcMemHandle { reserved: [0; 64] };
+    // SAFETY: the driver checks the address, and the pointer is to a local.
+    unsafe { call!(cuIpcGetMemHandle(&mut handle, address)) }?;
+    Ok(bytemuck::cast(handle.reserved))
+}
+
+/// What the driver knows of an address. All is zero for memory that it has never seen.
+#[derive(Default)]
+pub struct Facts {
+    kind: u32,
+    pub ordinal: i32,
+    pub start: u64,
+    pub bytes: u64,
+}
+
+impl Facts {
+    #[inline]
+    pub fn of(address: u64) -> Result<Self> {
+        let mut facts = Self::default();
+        let mut which = [
+            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        ];
+        let mut into: [*mut c_void; 4] = [
+            (&raw mut facts.kind).cast(),
+            (&raw mut facts.ordinal).cast(),
+            (&raw mut facts.start).cast(),
+            (&raw mut facts.bytes).cast(),
+        ];
+        // SAFETY: each field has the type that the driver documents for its attribute.
+        unsafe {
+            call!(cuPointerGetAttributes(4, which.as_mut_ptr(), into.as_mut_ptr(), address))
+        }?;
+        Ok(facts)
+    }
+
+    pub fn is_known(&self) -> bool {
+        self.kind != 0
+    }
+
+    pub fn is_on_a_device(&self) -> bool {
+        self.kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32
+    }
+}

@@ -1,0 +1,229 @@
+//! NVIDIA GPUs, through the driver API alone.
+
+mod code;
+mod context;
+mod driver;
+mod memory;
+mod stream;
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
+use cudarc::driver::sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+use cudarc::driver::sys::{self, CUresult};
+use parking_lot::Mutex;
+
+use super::abi::Launch;
+use super::{Device, Grid, Kernel, Memory, Platform, SideStream, Stream, Ticket};
+use crate::error::{Result, ensure, error};
+use context::Context;
+use driver::call;
+use memory::{Facts, Held};
+
+/// Hosts ask before they choose a device, so every visible one must be able to run our code.
+pub fn usable() -> Result<()> {
+    let version = driver::start()?;
+    let count = driver::device_count()?;
+    ensure!(count > 0, Unsupported, "no usable GPU: the NVIDIA driver sees none");
+    (0..count.into()).try_for_each(|ordinal| code::runs_on(driver::device(ordinal)?, version))
+}
+
+pub struct Gpu {
+    context: Context,
+    id: u64,
+    device: sys::CUdevice,
+    driver_version: i32,
+    multiprocessors: u32,
+    modules: Mutex<HashMap<String, usize>>,
+}
+
+impl Gpu {
+    /// A thread that has chosen no device means device 0, as it does to the CUDA runtime.
+    pub fn current() -> Result<&'static Self> {
+        let driver_version = driver::start()?;
+        let context = match Context::current()? {
+            Some(context) => context,
+            None => Context::primary(driver::device(0)?)?,
+        };
+        Self::of(context, driver_version)
+    }
+
+    fn of(context: Context, driver_version: i32) -> Result<&'static Self> {
+        static KNOWN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
+        let id = context.id()?;
+        let mut known = KNOWN.lock();
+        if let Some(gpu) = known.iter().find(|gpu| gpu.id == id) {
+            return Ok(gpu);
+        }
+        let _entered = context.enter()?;
+        let mut device = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuCtxGetDevice(&mut device)) }?;
+        let multiprocessors = driver::attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let gpu = Box::leak(Box::new(Self {
+            context,
+            id,
+            device,
+            driver_version,
+            multiprocessors: multiprocessors as u32,
+            modules: Mutex::default(),
+        }));
+        known.push(gpu);
+        Ok(gpu)
+    }
+
+    fn module(&self, file: &str) -> Result<sys::CUmodule> {
+        let mut modules = self.modules.lock();
+        if !modules.contains_key(file) {
+            code::runs_on(self.device, self.driver_version)?;
+            let (mut module, image) = (ptr::null_mut(), code::image(file)?);
+            // SAFETY: the image is an aligned fatbin that lives for ever.
+            unsafe { call!(cuModuleLoadData(&mut module, image.as_ptr().cast())) }?;
+            modules.insert(file.into(), module as usize);
+        }
+        Ok(modules[file] as sys::CUmodule)
+    }
+}
+
+impl Device for Gpu {
+    fn platform(&self) -> Platform {
+        Platform::Cuda
+    }
+
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Kernels are built so that two blocks fit on a multiprocessor.
+    fn resident_blocks(&self) -> u32 {
+        2 * self.multiprocessors
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<(Box<dyn Memory>, Ticket)> {
+        // The driver packs smaller allocations together, and a ticket would expose the neighbours.
+        let held = Held::device(self.context, bytes.next_multiple_of(2 << 20))?;
+        // SAFETY: the range was just allocated.
+        unsafe { self.side_stream()?.zero(held.address(), bytes) }?;
+        let ticket = memory::ticket(self.context, held.address())?;
+        Ok((Box::new(held), ticket))
+    }
+
+    fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Held::pinned(self.context, bytes)?))
+    }
+
+    fn import(&self, ticket: &Ticket, _: u64) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Held::import(self.context, ticket)?))
+    }
+
+    fn enable_peer(&self, ordinal: i64) -> Result<()> {
+        let peer = driver::device(ordinal)?;
+        if peer == self.device {
+            return Ok(());
+        }
+        let mut possible = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut possible, self.device, peer)) }?;
+        ensure!(possible != 0, Unsupported, "device {} cannot reach device {ordinal}", self.device);
+        let (_entered, peer) = (self.context.enter()?, Context::primary(peer)?);
+        // SAFETY: the context came from the driver.
+        match unsafe { call!(code cuCtxEnablePeerAccess(peer.raw(), 0)) }? {
+            code if code == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as i32 => Ok(()),
+            code => driver::check("cuCtxEnablePeerAccess", code),
+        }
+    }
+
+    fn ordinal(&self) -> i64 {
+        self.device.into()
+    }
+
+    fn check_array(&self, name: &str, address: u64, bytes: u64) -> Result<()> {
+        let facts = Facts::of(address)?;
+        ensure!(
+            facts.is_known(),
+            InvalidArgument,
+            "{name} ({address:#x}) is not GPU memory; pass a pointer on device {}",
+            self.device
+        );
+        ensure!(
+            !facts.is_on_a_device() || facts.ordinal == self.device,
+            InvalidArgument,
+            "{name} is on device {}, but this rank is on device {}",
+            facts.ordinal,
+            self.device
+        );
+        // An array may span several mappings, as in torch's expandable segments.
+        ensure!(
+            address + bytes <= facts.start + facts.bytes
+                || Facts::of(address + bytes - 1)?.is_known(),
+            InvalidArgument,
+            "{name} needs {bytes} bytes, but its allocation ends after {}",
+            facts.start + facts.bytes - address
+        );
+        Ok(())
+    }
+
+    fn load(&self, file: &str, symbol: &str) -> Result<Kernel> {
+        let _entered = self.context.enter()?;
+        let (module, name) =
+            (self.module(file)?, CString::new(symbol).expect("symbols hold no NUL"));
+        let (mut function, mut built_for) = (ptr::null_mut(), 0);
+        // SAFETY: the module is loaded, and the pointers are to locals. Getting the function ends
+        // its lazy loading, which could otherwise wait for a peer's running kernel.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+            call!(cuFuncGetAttribute(&mut built_for, CU_FUNC_ATTRIBUTE_PTX_VERSION, function))?;
+        }
+        // Code for older cards lacks the wait, and drivers before 12.3 cannot capture such a launch.
+        let starts_early = built_for >= 90 && self.driver_version >= 12030;
+        Ok(Kernel { function: function as usize, starts_early })
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        grid: Grid,
+        launch: &Launch,
+        stream: Stream,
+    ) -> Result<()> {
+        let _entered = self.context.enter()?;
+        let mut early = sys::CUlaunchAttribute {
+            id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.0 as sys::CUstream,
+            attrs: &mut early,
+            numAttrs: kernel.starts_early.into(),
+        };
+        let mut arguments = [ptr::from_ref(launch) as *mut c_void];
+        let function = kernel.function as sys::CUfunction;
+        // SAFETY: every kernel takes one `Launch`, which the driver copies; the caller vouches for it.
+        unsafe {
+            call!(cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), ptr::null_mut()))
+        }
+        .map_err(|cause| error!(System, "{cause}; is the stream one of device {}?", self.device))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: it takes no arguments.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    fn side_stream(&self) -> Result<Box<dyn SideStream>> {
+        Ok(Box::new(stream::Side::new(self.context)?))
+    }
+}

@@ -1,0 +1,167 @@
+//! The CPU: ranks are processes or threads, and device memory is an anonymous shared file.
+
+use std::ffi::{CString, c_char, c_void};
+use std::fs::{File, OpenOptions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::ptr;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+
+use super::abi::{Launch, MAX_BLOCKS, MAX_RANKS};
+use super::{Device, Grid, Kernel, Memory, Platform, SideStream, Stream, Ticket};
+use crate::error::{Attempt, Result, ensure, error};
+
+unsafe extern "C" {
+    fn r4d_host_find(symbol: *const c_char) -> *const c_void;
+    fn r4d_host_run(entry: *const c_void, launch: *const Launch, blocks: u32);
+}
+
+pub struct Cpu;
+
+/// The file has no name, so a killed job leaves nothing behind.
+struct Shared {
+    map: MmapRaw,
+    file: File,
+}
+
+impl Shared {
+    fn create(bytes: u64) -> Result<Self> {
+        let machine = rustix::system::sysinfo();
+        let total = machine.totalram.saturating_mul(machine.mem_unit.into());
+        ensure!(bytes < total, OutOfMemory, "{bytes} bytes are more than this machine's memory");
+        let what = &format!("allocate {bytes} bytes of shared memory");
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(rustix::fs::memfd_create("r4d", flags).attempting(what)?);
+        // Pages that exist and can never be cut off cannot raise SIGBUS.
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)
+        })
+        .attempting(what)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK).attempting(what)?;
+        rustix::fs::fchmod(&file, 0o600.into()).attempting(what)?;
+        Self::map(file, bytes)
+    }
+
+    fn map(file: File, bytes: u64) -> Result<Self> {
+        let size = file.metadata().attempting("inspect shared memory")?.len();
+        ensure!(size >= bytes, InvalidArgument, "the peer's buffer has {size} bytes, not {bytes}");
+        let map = MmapOptions::new().len(bytes as usize).populate().map_raw(&file);
+        Ok(Self { map: map.attempting("map shared memory")?, file })
+    }
+}
+
+impl Memory for Shared {
+    fn address(&self) -> u64 {
+        self.map.as_mut_ptr() as u64
+    }
+}
+
+impl Device for Cpu {
+    fn platform(&self) -> Platform {
+        Platform::Host
+    }
+
+    fn id(&self) -> u64 {
+        u64::MAX
+    }
+
+    /// Blocks run in order here, so any number of them make progress.
+    fn resident_blocks(&self) -> u32 {
+        (MAX_BLOCKS * MAX_RANKS) as u32
+    }
+
+    fn allocate(&self, bytes: u64) -> Result<(Box<dyn Memory>, Ticket)> {
+        let shared = Shared::create(bytes)?;
+        let about = shared.file.metadata().attempting("inspect shared memory")?;
+        let (process, descriptor) = (std::process::id().into(), shared.file.as_raw_fd() as u64);
+        let ticket = [process, descriptor, about.dev(), about.ino(), 0, 0, 0, 0];
+        Ok((Box::new(shared), bytemuck::cast(ticket)))
+    }
+
+    fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Shared::create(bytes)?))
+    }
+
+    fn import(&self, ticket: &Ticket, bytes: u64) -> Result<Box<dyn Memory>> {
+        let [process, descriptor, device, inode, ..]: [u64; 8] = bytemuck::cast(*ticket);
+        let gone = |why: &dyn std::fmt::Display| {
+            error!(
+                PeerFailed,
+                "cannot open the buffer of process {process} ({why}); it must be alive, hold the \
+                 buffer still, and share this user and PID namespace"
+            )
+        };
+        let expected = (device, inode, rustix::process::geteuid().as_raw());
+        let verify = |about: std::io::Result<std::fs::Metadata>| match about {
+            Ok(about) if (about.dev(), about.ino(), about.uid()) == expected => Ok(()),
+            Ok(_) => Err(gone(&"its descriptor now names another file")),
+            Err(cause) => Err(gone(&cause)),
+        };
+        // Merely opening a file can have effects, so look before as well as after.
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        verify(std::fs::metadata(&path))?;
+        let file = OpenOptions::new().read(true).write(true).open(path).map_err(|e| gone(&e))?;
+        verify(file.metadata())?;
+        Ok(Box::new(Shared::map(file, bytes)?))
+    }
+
+    fn enable_peer(&self, _: i64) -> Result<()> {
+        Ok(())
+    }
+
+    fn ordinal(&self) -> i64 {
+        0
+    }
+
+    fn check_array(&self, _: &str, _: u64, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn load(&self, _: &str, symbol: &str) -> Result<Kernel> {
+        let name = CString::new(symbol).expect("symbols hold no NUL");
+        // SAFETY: it reads the string, and a list that is complete once the library has loaded.
+        let entry = unsafe { r4d_host_find(name.as_ptr()) };
+        ensure!(!entry.is_null(), System, "this build has no CPU kernel {symbol}");
+        Ok(Kernel { function: entry as usize, starts_early: false })
+    }
+
+    unsafe fn launch(&self, kernel: Kernel, grid: Grid, launch: &Launch, _: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the kernel and its argument.
+        unsafe { r4d_host_run(kernel.function as *const c_void, launch, grid.blocks) };
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn side_stream(&self) -> Result<Box<dyn SideStream>> {
+        Ok(Box::new(Cpu))
+    }
+}
+
+impl SideStream for Cpu {
+    fn stream(&self) -> Stream {
+        Stream::default()
+    }
+
+    unsafe fn zero(&self, address: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { ptr::write_bytes(address as *mut u8, 0, bytes as usize) };
+        Ok(())
+    }
+
+    unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), address as *mut u8, bytes.len()) };
+        Ok(())
+    }
+
+    unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { ptr::copy_nonoverlapping(address as *const u8, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+}

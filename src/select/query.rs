@@ -1,0 +1,114 @@
+//! A host's question, and how it is read from keywords.
+
+use std::str::FromStr;
+
+use crate::dtype::{Dtype, Reduce};
+use crate::error::{Error, Result, ensure, error};
+
+/// A collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Op {
+    Allreduce,
+}
+
+impl Op {
+    const ALL: [Self; 1] = [Self::Allreduce];
+
+    /// Its name in `select`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allreduce => "allreduce",
+        }
+    }
+}
+
+impl FromStr for Op {
+    type Err = Error;
+
+    /// `allreduce`, `all_reduce` and `All-Reduce` are all one.
+    fn from_str(text: &str) -> Result<Self> {
+        let bare = |text: &str| text.replace(['_', '-', ' '], "").trim().to_lowercase();
+        let found = Self::ALL.into_iter().find(|op| bare(op.name()) == bare(text));
+        found.ok_or_else(|| {
+            error!(Unsupported, "op {text:?} is none of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Value {
+    Number(i64),
+    Text(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Keyword {
+    pub key: &'static str,
+    pub value: Value,
+}
+
+impl Keyword {
+    /// `None` for a key that this release does not know.
+    pub fn new(key: &str, value: Value) -> Option<Self> {
+        const KEYS: [&str; 7] =
+            ["world_size", "exact", "dtype", "numel", "reduce", "comm", "min_abi"];
+        let key = KEYS.into_iter().find(|known| known.eq_ignore_ascii_case(key.trim()))?;
+        Some(Self { key, value })
+    }
+
+    fn count(&self) -> Result<u64> {
+        let number = match &self.value {
+            Value::Number(number) => *number,
+            Value::Text(text) => match text.trim().to_lowercase().as_str() {
+                "true" => 1,
+                "false" => 0,
+                digits => digits.parse().map_err(|_| {
+                    error!(Unsupported, "{} is {text:?}, not a whole number", self.key)
+                })?,
+            },
+        };
+        u64::try_from(number)
+            .map_err(|_| error!(Unsupported, "{} is {number}, below zero", self.key))
+    }
+
+    fn choice<T: FromStr<Err = Error> + TryFrom<i64, Error = Error>>(&self) -> Result<T> {
+        match &self.value {
+            Value::Number(number) => T::try_from(*number),
+            Value::Text(text) => text.parse(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Query {
+    pub world: u64,
+    pub exact: bool,
+    pub dtype: Dtype,
+    /// `None` is "some size".
+    pub numel: Option<u64>,
+    pub reduce: Reduce,
+    pub comm: bool,
+}
+
+impl Query {
+    pub fn parse(keywords: &[Keyword]) -> Result<Self> {
+        let given = |key: &str| keywords.iter().rfind(|keyword| keyword.key == key);
+        let count = |key| given(key).map(Keyword::count).transpose();
+        let (wanted, ours) = (count("min_abi")?.unwrap_or(0), crate::ABI_VERSION.into());
+        ensure!(
+            wanted <= ours,
+            Unsupported,
+            "min_abi is {wanted}, but this library has ABI {ours}"
+        );
+        Ok(Self {
+            world: count("world_size")?
+                .ok_or_else(|| error!(Unsupported, "world_size must be given"))?,
+            exact: count("exact")? != Some(0),
+            dtype: given("dtype").map_or(Ok(Dtype::Bf16), Keyword::choice)?,
+            numel: count("numel")?,
+            reduce: given("reduce").map_or(Ok(Reduce::Sum), Keyword::choice)?,
+            comm: count("comm")?.is_some_and(|comm| comm != 0),
+        })
+    }
+}

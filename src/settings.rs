@@ -1,0 +1,58 @@
+//! Environment variables. `docs/settings.md` lists them.
+
+use std::env;
+use std::time::Duration;
+
+use crate::error::{Result, ensure, error};
+use crate::platform::Platform;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The value in lower case and without spaces around it, unless that leaves nothing.
+fn read(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_lowercase();
+    Some(value).filter(|value| !value.is_empty())
+}
+
+/// The platform of the bare entries and of `select`.
+pub fn platform() -> Result<Platform> {
+    match read("R4D_PLATFORM").as_deref() {
+        None | Some("auto" | "cuda") => Ok(Platform::Cuda),
+        Some("host" | "cpu") => Ok(Platform::Host),
+        Some(other) => {
+            Err(error!(InvalidArgument, "R4D_PLATFORM is {other:?}; set it to auto, cuda or host"))
+        }
+    }
+}
+
+/// The deadline of a wait, where the host has set none.
+pub fn timeout() -> Result<Duration> {
+    let Some(text) = read("R4D_TIMEOUT_MS") else {
+        return Ok(DEFAULT_TIMEOUT);
+    };
+    let number = text.trim_end_matches("ms").trim_end().replace('_', "").parse::<f64>().ok();
+    number
+        .and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok())
+        .and_then(|timeout| checked_timeout(timeout).ok())
+        .ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "R4D_TIMEOUT_MS is {text:?}; set it to a number of milliseconds, from 1 up to a year's"
+            )
+        })
+}
+
+pub fn checked_timeout(timeout: Duration) -> Result<Duration> {
+    ensure!(
+        (Duration::from_millis(1)..=MAX_TIMEOUT).contains(&timeout),
+        InvalidArgument,
+        "a timeout of {timeout:?} is not between a millisecond and a year"
+    );
+    Ok(timeout)
+}
+
+/// Why the chosen platform cannot run kernels on this machine, if it cannot.
+pub fn machine() -> std::result::Result<(), String> {
+    platform().and_then(Platform::usable).map_err(|reason| reason.to_string())
+}

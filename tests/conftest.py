@@ -1,0 +1,86 @@
+"""Where a test's ranks run. The test process itself never touches a GPU."""
+
+import functools
+import multiprocessing
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from r4d._tools.ranks import run_ranks
+
+ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [str(ROOT / "python"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+)
+# A wrong kernel then fails its test instead of holding a GPU for ten minutes.
+os.environ["R4D_TIMEOUT_MS"] = "20000"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ.pop("R4D_PLATFORM", None)
+multiprocessing.set_forkserver_preload(["numpy", "pytest", "r4d"])
+
+
+@functools.cache
+def has_gpu():
+    ask = "from r4d._tools.device import gpu_count; print(gpu_count())"
+    return int(subprocess.check_output([sys.executable, "-c", ask])) > 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU")
+
+
+@dataclass
+class Place:
+    on_gpu: bool
+    threads: bool
+
+    def run(self, body, world, *arguments, **environment):
+        where = {"on_gpu": self.on_gpu, "threads": self.threads}
+        return run_ranks(body, world, *arguments, **where, environment=environment)
+
+
+CPU_PROCESSES = pytest.param(Place(False, False), id="cpu-processes")
+CPU_THREADS = pytest.param(Place(False, True), id="cpu-threads")
+GPU_PROCESSES = pytest.param(Place(True, False), id="gpu-processes", marks=pytest.mark.gpu)
+GPU_STREAMS = pytest.param(Place(True, True), id="gpu-streams", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[CPU_PROCESSES, GPU_STREAMS])
+def place(request):
+    """The quickest way to run ranks on each platform."""
+    return request.param
+
+
+@pytest.fixture(params=[CPU_PROCESSES, CPU_THREADS, GPU_PROCESSES, GPU_STREAMS])
+def every_place(request):
+    return request.param
+
+
+@pytest.fixture(params=[CPU_PROCESSES, GPU_PROCESSES])
+def processes(request):
+    return request.param
+
+
+@pytest.fixture
+def cpu():
+    return Place(False, False)
+
+
+@pytest.fixture
+def gpu():
+    return Place(True, False)
+
+
+@pytest.fixture
+def gpu_present():
+    return has_gpu()
+
+
+@pytest.fixture
+def root():
+    return ROOT

@@ -1,0 +1,35 @@
+//! The generated headers are committed, so that users and nvcc need no cbindgen. This keeps them
+//! current: it compares them, or with `R4D_WRITE_HEADERS=1` rewrites them.
+
+use std::{env, fs};
+
+use cbindgen::{Builder, Config, Language};
+
+fn assert_current(path: &str, source: &str, config: Config) {
+    let (path, source) = (&format!("../../{path}"), format!("../../{source}"));
+    let mut generated = Vec::new();
+    let bindings = Builder::new().with_config(config).with_src(source).generate();
+    bindings.expect("cbindgen reads the source").write(&mut generated);
+    if env::var_os("R4D_WRITE_HEADERS").is_some() {
+        fs::write(path, &generated).unwrap();
+    }
+    assert!(fs::read(path).unwrap() == generated, "{path} is stale: run `make headers`");
+}
+
+#[test]
+fn the_public_header_is_current() {
+    assert_current("include/r4d.h", "src/ffi/mod.rs", Config::from_file("cbindgen.toml").unwrap());
+}
+
+#[test]
+fn the_kernels_header_is_current() {
+    let mut config = Config::default();
+    config.language = Language::Cxx;
+    config.header = Some("// Generated from src/platform/abi.rs by `make headers`.".into());
+    config.namespace = Some("r4d".into());
+    config.pragma_once = true;
+    config.no_includes = true;
+    config.sys_includes = vec!["stdint.h".into()];
+    config.export.include = ["Launch", "Control", "Watch", "Fault"].map(String::from).into();
+    assert_current("kernels/abi.h", "src/platform/abi.rs", config);
+}

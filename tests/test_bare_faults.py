@@ -1,0 +1,115 @@
+"""A wait that fails gives an error and a poisoned output: no hang, and no stale sum."""
+
+import contextlib
+import time
+
+import pytest
+
+import r4d
+from bare_rig import Rig, lamport_limit
+from guarded import POISON
+
+worlds = pytest.mark.parametrize("world", [2, 3])
+
+
+def failure_of(rig, call):
+    """The CPU raises from the call itself, and a GPU at the next check."""
+    with pytest.raises(r4d.Error) as raised:
+        call()
+        rig.me.device.synchronize()
+        r4d.ar_check(rig.flags)
+    assert set(rig.out.get()) == set(POISON)
+    return raised.value
+
+
+def start_afresh(rig):
+    rig.me.device.synchronize()
+    rig.me.barrier()
+    r4d.ar_ipc_memzero(rig.flags, rig.flag_bytes)
+    rig.me.device.write(rig.seq, bytes(4 * r4d.AR_MAX_BLOCKS))
+    r4d.ar_set_timeout_ms(20_000)
+    rig.me.barrier()
+
+
+def missing_peer(me):
+    rig, absent = Rig(me), me.world - 1
+    for numel in (500, lamport_limit(me) // 2 + 500):
+        # Both parities now hold data that a careless kernel could sum again.
+        rig.check("bf16", numel)
+        rig.check("bf16", numel)
+        call, _ = rig.prepare("bf16", numel)
+        r4d.ar_set_timeout_ms(200)
+        start = time.monotonic()
+        me.barrier()
+        if me.rank != absent:
+            error = failure_of(rig, call)
+            assert time.monotonic() - start >= 0.2
+            assert isinstance(error, r4d.Timeout)
+            assert "call 3" in str(error)
+            assert ("the peer" if me.world == 2 else "waiting for rank 2") in str(error)
+            with pytest.raises(r4d.Timeout):
+                call()
+        me.barrier()
+        if me.rank == absent:
+            assert isinstance(failure_of(rig, call), r4d.PeerFailed)
+        start_afresh(rig)
+    rig.check("bf16", 500)
+    rig.close()
+
+
+@worlds
+@pytest.mark.sanitized
+def test_a_missing_peer(every_place, world):
+    every_place.run(missing_peer, world)
+
+
+def failing_replay(me):
+    rig = Rig(me)
+    call, _ = rig.prepare("fp32", 300)
+    replay = me.device.capture(lambda: [call() for _ in range(1000)])
+    me.barrier()
+    if me.rank == 0:
+        # Set after the capture. If each queued call waited in turn, they would take five minutes.
+        r4d.ar_set_timeout_ms(300)
+        assert isinstance(failure_of(rig, replay), r4d.Timeout)
+    me.barrier()
+
+
+@pytest.mark.timeout(120)
+def test_calls_queued_behind_a_failure_do_not_wait(place):
+    place.run(failing_replay, 2)
+
+
+def disagreement(me):
+    rig, large = Rig(me), lamport_limit(me) // 2 + 512
+    for usual, odd in [
+        (("bf16", 512), ("bf16", 520)),
+        (("bf16", 512), ("fp16", 512)),
+        (("bf16", 512), ("bf16", large)),
+        (("bf16", large), ("fp16", large)),
+        (("bf16", large + 8), ("bf16", large)),
+    ]:
+        call, _ = rig.prepare(*(odd if me.rank == 1 else usual))
+        assert isinstance(failure_of(rig, call), r4d.Mismatch)
+        start_afresh(rig)
+
+
+@worlds
+def test_ranks_that_disagree_all_get_mismatch(place, world):
+    place.run(disagreement, world)
+
+
+def timeout_setting(me):
+    with contextlib.suppress(r4d.InvalidArgument):
+        return r4d.ar_get_timeout_ms()
+    with pytest.raises(r4d.InvalidArgument, match="R4D_TIMEOUT_MS"):
+        r4d.ar_ipc_alloc(2048)
+    return None
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("", 600_000), (" 250 ", 250), ("1500 MS", 1500), ("1e3", 1000), ("0", None), ("soon", None)],
+)
+def test_the_timeout_variable(cpu, typed, meant):
+    assert cpu.run(timeout_setting, 1, R4D_TIMEOUT_MS=typed) == [meant]
