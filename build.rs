@@ -152,8 +152,11 @@ impl Nvcc {
     }
 
     fn compile(&self, source: &Path, architectures: &[u32], fatbin: &Path) {
-        let cubins =
-            architectures.iter().map(|sm| format!("-gencode=arch=compute_{sm},code=sm_{sm}"));
+        // The source differs only in whether it has Hopper's instructions, so it is parsed twice.
+        let base = |sm: u32| if sm < PTX_ARCHITECTURE { 80 } else { PTX_ARCHITECTURE };
+        let cubins = architectures
+            .iter()
+            .map(|&sm| format!("-gencode=arch=compute_{},code=sm_{sm}", base(sm)));
         let ptx = format!("-gencode=arch=compute_{0},code=compute_{0}", PTX_ARCHITECTURE);
         self.run(|nvcc| {
             nvcc.args(["--fatbin", "-std=c++17", "-O3", "--fmad=false", "-Ikernels"])

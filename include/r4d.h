@@ -69,8 +69,77 @@
 
 #define R4D_REDUCE_AVG 4
 
+// Memory from `r4d_comm_alloc`.
+typedef struct r4d_buffer r4d_buffer;
+
+// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
+typedef struct r4d_comm r4d_comm;
+
 // What every function returns. Later releases may add values: treat an unknown one as a failure.
 typedef int32_t r4d_status;
+
+// How far a broadcast has come. A resumed one counts what it skipped as completed.
+typedef struct r4d_progress {
+  uint64_t struct_size;
+  uint64_t completed_elements;
+  uint64_t total_elements;
+  uint64_t completed_chunks;
+  uint64_t total_chunks;
+} r4d_progress;
+
+// Zero or null in any field means its default.
+typedef struct r4d_broadcast_options {
+  // `sizeof(r4d_broadcast_options)`.
+  uint64_t struct_size;
+  // A chunk holds as many whole elements as fit in this; by default, in the group's `max_bytes`.
+  uint64_t max_chunk_bytes;
+  // Resumes at this chunk boundary.
+  uint64_t start_element;
+  // The size of an element, if it is not that of `dtype`.
+  uint64_t element_bytes;
+  // Called before the first chunk, and after each has reached every rank. With it the broadcast
+  // blocks, and cannot be captured. A result other than 0 stops every rank with an error. The
+  // communicator survives that, and a mismatch, only if all ranks have a callback.
+  int32_t (*progress)(void *user, const struct r4d_progress *progress);
+  void *user;
+} r4d_broadcast_options;
+
+// Zero or null in any field after `world_size` means its default. All ranks give the same values,
+// except for `rank`, the GPU and `timeout_ms`.
+typedef struct r4d_config {
+  // `sizeof(r4d_config)`.
+  uint64_t struct_size;
+  int64_t rank;
+  int64_t world_size;
+  // "cpu", "cuda:N", or by default "cuda": the thread's current GPU.
+  const char *device;
+  // Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
+  uint64_t max_bytes;
+  // The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes.
+  uint64_t timeout_ms;
+  // 1 also allows sums in the switch's own order.
+  int64_t inexact;
+  // Changes to the cost model, such as "link=pcie, flag_gbps=25"; by default `R4D_TUNING`.
+  const char *tuning;
+} r4d_config;
+
+// The host's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
+// returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
+typedef r4d_status (*r4d_exchange)(void *user, const void *mine, uint64_t bytes, void *all);
+
+// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
+typedef struct r4d_info {
+  uint64_t struct_size;
+  int64_t rank;
+  int64_t world_size;
+  // The GPU's ordinal, or -1 on the CPU.
+  int64_t device;
+  uint64_t workspace_bytes;
+  // The link that the cost model assumes: "shared", "nvlink", "pcie" or "cpu". It is static.
+  const char *link;
+  // 1 if the multimem kernels gave the known answers.
+  int64_t multimem;
+} r4d_info;
 
 // One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
 typedef struct r4d_keyword {
@@ -252,6 +321,143 @@ r4d_status r4d_ar_oneshot_3rank_exact(void *my_scratch,
                                       int64_t drain,
                                       int64_t acq);
 
+// `out` becomes the reduction of every rank's `numel` elements at `inp`, with the same bits on all.
+//
+// This holds for every collective: all ranks call together, with the same `numel`, `dtype` (an
+// `R4D_DTYPE_` number) and `reduce` (an `R4D_REDUCE_` number). The arrays are aligned to their
+// elements, and in place or apart. On a GPU the call only enqueues on `stream`, so it can be captured
+// in a graph, and a failure shows at `r4d_comm_check` or the next call. Any stream will do, but the
+// host orders the calls of one communicator. A rank whose call was refused must repeat it or abort.
+r4d_status r4d_comm_all_reduce(struct r4d_comm *comm,
+                               const void *inp,
+                               void *out,
+                               uint64_t numel,
+                               int64_t dtype,
+                               int64_t reduce,
+                               void *stream);
+
+// Rank r's `out` becomes shard r of the reduction. `numel` counts all of `inp`, and is a multiple of
+// the rank count. In place, `out` is this rank's shard of `inp`.
+r4d_status r4d_comm_reduce_scatter(struct r4d_comm *comm,
+                                   const void *inp,
+                                   void *out,
+                                   uint64_t numel,
+                                   int64_t dtype,
+                                   int64_t reduce,
+                                   void *stream);
+
+// `out` becomes every rank's `numel` elements, unchanged and in rank order. In place, `inp` is this
+// rank's shard of `out`.
+r4d_status r4d_comm_all_gather(struct r4d_comm *comm,
+                               const void *inp,
+                               void *out,
+                               uint64_t numel,
+                               int64_t dtype,
+                               void *stream);
+
+// The root's `numel` elements at `data` replace every other rank's. `options` may be null. The ranks
+// first agree on the root, dtype, length, budget and start, and all get `R4D_MISMATCH` if they differ.
+r4d_status r4d_comm_broadcast(struct r4d_comm *comm,
+                              void *data,
+                              uint64_t numel,
+                              int64_t dtype,
+                              int64_t root,
+                              const struct r4d_broadcast_options *options,
+                              void *stream);
+
+// Later work on `stream` waits until every rank has reached its barrier. On the CPU, the caller does.
+r4d_status r4d_comm_barrier(struct r4d_comm *comm,
+                            void *stream);
+
+// Creates a communicator, for `r4d_comm_close` to close. All ranks call together, with the same
+// `rendezvous`: any text, which holds for this user on this machine.
+//
+// The ranks agree on their settings, prove peer access, and check each kernel on known answers.
+// Either all succeed, or all get the same error by the deadline.
+r4d_status r4d_comm_create(const struct r4d_config *config,
+                           const char *rendezvous,
+                           struct r4d_comm **comm);
+
+// Like `r4d_comm_create`, but the ranks find each other through the host's all-gather. Ranks on
+// different machines all get `R4D_UNSUPPORTED`.
+r4d_status r4d_comm_create_by_exchange(const struct r4d_config *config,
+                                       r4d_exchange exchange,
+                                       void *user,
+                                       struct r4d_comm **comm);
+
+// Like `r4d_comm_create`, but the ranks meet through buffers that the host has mapped, which then
+// serve as the workspace until the communicator is closed.
+//
+// `buffers` lists every rank's, at this rank's addresses. Each has `bytes`, at least what
+// `r4d_workspace_bytes` gives, is aligned to 16, and is zeroed before any rank calls. `multicast` is
+// their multicast address, or null. Buffers that overlap give `R4D_UNSUPPORTED`.
+r4d_status r4d_comm_create_on_buffers(const struct r4d_config *config,
+                                      void *const *buffers,
+                                      uint64_t bytes,
+                                      void *multicast,
+                                      struct r4d_comm **comm);
+
+// The size of each rank's workspace under `config`. Touches no driver.
+r4d_status r4d_workspace_bytes(const struct r4d_config *config, uint64_t *bytes);
+
+// Closes a communicator; null does nothing. It waits for the device, and so for a kernel that is
+// waiting for a peer: call `r4d_comm_abort` first if the peers may never come. Graphs that hold its
+// kernels must not be replayed afterwards. Other uses of the handle give `R4D_INVALID_ARGUMENT`.
+r4d_status r4d_comm_close(struct r4d_comm *comm);
+
+// The sticky error, if a kernel that has run has failed. It does not synchronise. After such an
+// error outputs are poisoned and every collective fails; close the communicator, and make another.
+r4d_status r4d_comm_check(struct r4d_comm *comm);
+
+// Ends this rank's waits with `R4D_ABORTED`, and its peers' with `R4D_PEER_FAILED`, for good.
+r4d_status r4d_comm_abort(struct r4d_comm *comm);
+
+// Fills in `info`.
+r4d_status r4d_comm_info(struct r4d_comm *comm, struct r4d_info *info);
+
+// `r4d_select` for this group, with the same answer on all ranks. `world_size` and `exact` default
+// to the group's. It declines where the fallback should be faster, but a direct call still runs.
+r4d_status r4d_comm_select(struct r4d_comm *comm,
+                           const char *op,
+                           const struct r4d_keyword *keywords,
+                           uint64_t keyword_count,
+                           const char **name);
+
+// `r4d_explain` for this group.
+r4d_status r4d_comm_explain(struct r4d_comm *comm,
+                            const char *op,
+                            const struct r4d_keyword *keywords,
+                            uint64_t keyword_count,
+                            const struct r4d_verdict *const **rows,
+                            uint64_t *count);
+
+// Allocates zeroed memory on which collectives skip the staging copy. All ranks call together.
+// `*pointer` is valid until `r4d_buffer_free(*buffer)`, even after the communicator has closed.
+r4d_status r4d_comm_alloc(struct r4d_comm *comm,
+                          uint64_t bytes,
+                          void **pointer,
+                          struct r4d_buffer **buffer);
+
+// Gives up a buffer; null does nothing. Ranks need not call together. Its memory is released once it
+// has also been unregistered, or its communicator closed.
+r4d_status r4d_buffer_free(struct r4d_buffer *buffer);
+
+// Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
+// communicator closed. All ranks call together. Collectives within such arrays skip the staging
+// copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
+r4d_status r4d_comm_register(struct r4d_comm *comm,
+                             void *pointer,
+                             uint64_t bytes);
+
+// Like `r4d_comm_register`, for arrays that the host has mapped already: `pointers` lists every
+// rank's, at this rank's addresses.
+r4d_status r4d_comm_register_mapped(struct r4d_comm *comm, void *const *pointers, uint64_t bytes);
+
+// Ends the sharing of the array or buffer that starts at `pointer`, once the device is idle. All
+// ranks call together, on what they shared together. Graphs that use the array must not be replayed
+// afterwards.
+r4d_status r4d_comm_unregister(struct r4d_comm *comm, void *pointer);
+
 // The loaded library's `R4D_ABI_VERSION`. Touches no driver.
 r4d_status r4d_abi_version(int64_t *version);
 
@@ -264,14 +470,21 @@ r4d_status r4d_library_path(const char **path);
 // The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
 r4d_status r4d_constant(const char *name, int64_t *value);
 
-// Names the best kernel for `op` ("allreduce") under the keywords:
+// The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
+r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);
+
+// The `R4D_REDUCE_` number for a name such as "sum" or "MAX".
+r4d_status r4d_parse_reduce(const char *name, int64_t *reduce);
+
+// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather" or "broadcast")
+// under the keywords:
 //
 // - `world_size`: required
 // - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
-// - `numel`: some size unless given
+// - `numel`: the elements in a rank's input; some size unless given
 // - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
 // - `exact`: 1 unless given
-// - `comm`: 1 if the host will call the answer with a communicator
+// - `comm`: 1 if the host will call an all-reduce answer with a communicator
 // - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
 //
 // With `r4d_` before it, the static string `*name` is a function of this library. If none serves,
@@ -297,6 +510,103 @@ r4d_status r4d_kernels(const struct r4d_kernel *const **rows, uint64_t *count);
 // The latest 256 distinct questions to `r4d_select`, from all threads. The list belongs to r4d,
 // and lasts until this thread next calls this function.
 r4d_status r4d_selections(const struct r4d_selection *const **rows, uint64_t *count);
+
+// `r4d_comm_all_reduce` by the Lamport one-shot. All ranks force the same row. Where there is no
+// multicast, a multimem row runs over a loop on the peers.
+r4d_status r4d_allreduce_lamport(struct r4d_comm *comm,
+                                 const void *inp,
+                                 void *out,
+                                 uint64_t numel,
+                                 int64_t dtype,
+                                 int64_t reduce,
+                                 void *stream);
+
+// `r4d_comm_all_reduce` by the flag one-shot.
+r4d_status r4d_allreduce_flag(struct r4d_comm *comm,
+                              const void *inp,
+                              void *out,
+                              uint64_t numel,
+                              int64_t dtype,
+                              int64_t reduce,
+                              void *stream);
+
+// `r4d_comm_all_reduce` by the two-shot.
+r4d_status r4d_allreduce_twoshot(struct r4d_comm *comm,
+                                 const void *inp,
+                                 void *out,
+                                 uint64_t numel,
+                                 int64_t dtype,
+                                 int64_t reduce,
+                                 void *stream);
+
+// `r4d_comm_all_reduce` in the switch: only sums of bf16, fp16 and fp32, in an `inexact` group.
+r4d_status r4d_allreduce_multimem(struct r4d_comm *comm,
+                                  const void *inp,
+                                  void *out,
+                                  uint64_t numel,
+                                  int64_t dtype,
+                                  int64_t reduce,
+                                  void *stream);
+
+// `r4d_comm_reduce_scatter` by the Lamport protocol.
+r4d_status r4d_reduce_scatter_lamport(struct r4d_comm *comm,
+                                      const void *inp,
+                                      void *out,
+                                      uint64_t numel,
+                                      int64_t dtype,
+                                      int64_t reduce,
+                                      void *stream);
+
+// `r4d_comm_reduce_scatter` by the flag protocol.
+r4d_status r4d_reduce_scatter_direct(struct r4d_comm *comm,
+                                     const void *inp,
+                                     void *out,
+                                     uint64_t numel,
+                                     int64_t dtype,
+                                     int64_t reduce,
+                                     void *stream);
+
+// `r4d_comm_reduce_scatter` in the switch, under the limits of `r4d_allreduce_multimem`.
+r4d_status r4d_reduce_scatter_multimem(struct r4d_comm *comm,
+                                       const void *inp,
+                                       void *out,
+                                       uint64_t numel,
+                                       int64_t dtype,
+                                       int64_t reduce,
+                                       void *stream);
+
+// `r4d_comm_all_gather` by the Lamport protocol, with peer writes.
+r4d_status r4d_all_gather_lamport(struct r4d_comm *comm,
+                                  const void *inp,
+                                  void *out,
+                                  uint64_t numel,
+                                  int64_t dtype,
+                                  void *stream);
+
+// `r4d_comm_all_gather` by the Lamport protocol, with multicast stores.
+r4d_status r4d_all_gather_lamport_multimem(struct r4d_comm *comm,
+                                           const void *inp,
+                                           void *out,
+                                           uint64_t numel,
+                                           int64_t dtype,
+                                           void *stream);
+
+// `r4d_comm_all_gather` by the flag protocol.
+r4d_status r4d_all_gather_direct(struct r4d_comm *comm,
+                                 const void *inp,
+                                 void *out,
+                                 uint64_t numel,
+                                 int64_t dtype,
+                                 void *stream);
+
+// The same as `r4d_comm_broadcast`.
+r4d_status r4d_broadcast_chunked(struct r4d_comm *comm,
+                                 void *data,
+                                 uint64_t numel,
+                                 int64_t dtype,
+                                 int64_t root,
+                                 const struct r4d_broadcast_options *options,
+                                 void *stream);
 
 // Why this thread's latest failed call failed; empty if none has. It is never null, and lasts
 // until this thread's next failure. This is the one function that returns no status.

@@ -36,6 +36,29 @@ constexpr static const uint8_t FAULT_ABORTED = 3;
 /// A peer's wait for this rank reached its deadline.
 constexpr static const uint8_t FAULT_LEFT_BEHIND = 4;
 
+/// An element type.
+enum class Dtype : uint8_t {
+  Bf16 = 0,
+  Fp16 = 1,
+  Fp32 = 2,
+  Fp64 = 3,
+  I8 = 4,
+  U8 = 5,
+  I32 = 6,
+  U32 = 7,
+  I64 = 8,
+  U64 = 9,
+};
+
+/// How the ranks' values are folded into one.
+enum class Reduce : uint8_t {
+  Sum = 0,
+  Prod = 1,
+  Min = 2,
+  Max = 3,
+  Avg = 4,
+};
+
 /// The memory in which one rank receives, at this rank's addresses.
 struct Inbox {
   /// A `Control`, then two Lamport stages for each lane.
@@ -44,11 +67,30 @@ struct Inbox {
   uint64_t scratch;
 };
 
+/// A rank's arrays at one peer's addresses, or 0 for an array that the peer may not touch.
+struct Offer {
+  uint64_t input;
+  uint64_t output;
+};
+
+/// What a rank brings to the `agree` kernel.
+struct Terms {
+  /// Whether this rank's host waits for the `Outcome`.
+  uint32_t listens;
+  /// Whether this rank wants the others to stop.
+  uint32_t stops;
+  /// These must be alike on all ranks.
+  uint64_t words[5];
+};
+
 /// The one argument of every kernel.
 struct Launch {
   uint64_t input;
   uint64_t output;
+  /// In the message; for a reduce-scatter or an all-gather, in one shard.
   uint64_t bytes;
+  /// Bytes from one shard to the next.
+  uint64_t stride;
   /// What all ranks must agree on, with the low `GREETING_CALL_BITS` clear. Never zero.
   uint64_t signature;
   /// `MAX_BLOCKS` copies of the number of calls so far, as `u32`.
@@ -60,7 +102,10 @@ struct Launch {
   /// Payload bytes in a Lamport stage.
   uint32_t stage_bytes;
   /// An `Algorithm`, for fault reports.
-  uint32_t algorithm;
+  uint8_t algorithm;
+  Dtype dtype;
+  Reduce reduce;
+  uint8_t root;
   /// Bytes in a scratch slot.
   uint64_t slot_bytes;
   /// How many slices share the message; a block works through whole slices.
@@ -70,12 +115,22 @@ struct Launch {
   /// `inboxes[rank]`, at a fixed place so that kernels reach it sooner.
   Inbox own;
   Inbox inboxes[MAX_RANKS];
+  /// `own.control` as a multicast address, or 0 if there is none.
+  uint64_t multicast;
+  /// Whether the ranks exchange `offers`. Bare ranks do not.
+  uint64_t settles;
+  /// By peer.
+  Offer offers[MAX_RANKS];
+  Terms terms;
 };
 
 /// Where one peer signals one slice of this rank. It is all zero between launches.
 struct Mailbox {
   uint64_t step;
-  uint64_t reserved[3];
+  /// The peer's `Offer`, with 1 in place of 0.
+  uint64_t input;
+  uint64_t output;
+  uint64_t padding;
 };
 
 /// The start of the memory in which a rank receives. Its Lamport stages follow.
@@ -100,6 +155,8 @@ struct Watch {
   uint64_t abort;
   /// Written by the host.
   uint64_t timeout_ns;
+  /// An `Outcome`, written by the `agree` kernel.
+  uint64_t outcome;
 };
 
 /// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
@@ -112,6 +169,15 @@ struct Fault {
   /// 0 if this rank found the fault, or else one more than the rank that did.
   uint8_t relayed_from;
   uint32_t call;
+};
+
+/// What all the ranks' `Terms` come to. Ranks are counted from 1 here, and 0 is none.
+struct Outcome {
+  uint16_t all_listen;
+  uint16_t stopper;
+  uint16_t dissenter;
+  /// The index of a word on which `dissenter` differs.
+  uint16_t word;
 };
 
 }  // namespace r4d

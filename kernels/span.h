@@ -16,7 +16,14 @@ R4D_FN Pack poison() { return {{~0u, ~0u, ~0u, ~0u}}; }
 // The packs that carry `bytes`. An empty message has one too, so that its ranks still meet.
 R4D_FN u64 packs_for(u64 bytes) { return bytes ? (bytes + PACK_BYTES - 1) / PACK_BYTES : 1; }
 
-R4D_COLD_FN Pack load_ragged(const u8* from, u32 bytes) {
+R4D_FN u32 bytes_in_pack(u32 length, u32 i) {
+  return least<u32>(length - least<u32>(length, i * PACK_BYTES), PACK_BYTES);
+}
+
+// Pack `i` of the `length` bytes at `start`, whatever their alignment.
+R4D_OUTLINED_FN Pack load_ragged(const u8* start, u32 length, u32 i) {
+  const u8* from = start + i * PACK_BYTES;
+  const u32 bytes = bytes_in_pack(length, i);
   if (bytes == PACK_BYTES && reinterpret_cast<uintptr_t>(from) % 4 == 0) {
     const u32* word = reinterpret_cast<const u32*>(from);
     return {{load_local(word), load_local(word + 1), load_local(word + 2), load_local(word + 3)}};
@@ -29,7 +36,9 @@ R4D_COLD_FN Pack load_ragged(const u8* from, u32 bytes) {
   return pack;
 }
 
-R4D_COLD_FN void store_ragged(u8* to, u32 bytes, Pack pack) {
+R4D_OUTLINED_FN void store_ragged(u8* start, u32 length, u32 i, Pack pack) {
+  u8* to = start + i * PACK_BYTES;
+  const u32 bytes = bytes_in_pack(length, i);
   if (bytes == PACK_BYTES && reinterpret_cast<uintptr_t>(to) % 4 == 0) {
     R4D_UNROLL
     for (u32 k = 0; k < 4; ++k) store_local(reinterpret_cast<u32*>(to) + k, pack.word[k]);
@@ -47,60 +56,46 @@ struct Whole {
   R4D_FN operator u32() const { return index; }
 };
 
-// Up to 4 GiB of an array. Bytes past its end read as zero, and are never written.
-class Span {
+// Up to 4 GiB of an array. Bytes past its end read as zero, and are never written. If `kCrosses`, a
+// peer may be the next or the last to touch them, with a release and an acquire between.
+template <bool kCrosses>
+class SpanOf {
  public:
   // At most `packs` packs, from pack `first` on, of the `bytes` at `address`.
-  R4D_FN Span(u64 address, u64 bytes, u64 first, u32 packs)
-      : Span(address + first * PACK_BYTES,
-             least(bytes - least(bytes, first * PACK_BYTES), packs * PACK_BYTES)) {}
-  R4D_FN Span(u64 address, u32 bytes) : start_(reinterpret_cast<u8*>(address)), bytes_(bytes) {}
+  R4D_FN SpanOf(u64 address, u64 bytes, u64 first, u32 packs)
+      : SpanOf(address + first * PACK_BYTES,
+               least(bytes - least(bytes, first * PACK_BYTES), packs * PACK_BYTES)) {}
+  R4D_FN SpanOf(u64 address, u32 bytes) : start_(reinterpret_cast<u8*>(address)), bytes_(bytes) {}
 
+  SpanOf() = default;
+
+  R4D_FN u32 bytes() const { return bytes_; }
   R4D_FN u32 packs() const { return (bytes_ + u32{PACK_BYTES - 1}) / u32{PACK_BYTES}; }
   // How many packs, from the first, may be accessed as `Whole`.
   R4D_FN u32 whole() const {
     return reinterpret_cast<uintptr_t>(start_) % PACK_BYTES ? 0 : bytes_ / u32{PACK_BYTES};
   }
 
-  R4D_FN Pack load(Whole i) const { return load_local(reinterpret_cast<Pack*>(start_) + i.index); }
+  R4D_FN Pack load(Whole i) const { return kCrosses ? load_payload(at(i)) : load_local(at(i)); }
   R4D_FN Pack load(u32 i) const {
-    return i < whole() ? load(Whole{i}) : load_ragged(start_ + i * PACK_BYTES, bytes_in(i));
+    return !kCrosses && i < whole() ? load(Whole{i}) : load_ragged(start_, bytes_, i);
   }
 
   R4D_FN void store(Whole i, Pack pack) const {
-    store_local(reinterpret_cast<Pack*>(start_) + i.index, pack);
+    kCrosses ? store_payload(at(i), pack) : store_local(at(i), pack);
   }
   R4D_FN void store(u32 i, Pack pack) const {
-    i < whole() ? store(Whole{i}, pack) : store_ragged(start_ + i * PACK_BYTES, bytes_in(i), pack);
+    !kCrosses&& i < whole() ? store(Whole{i}, pack) : store_ragged(start_, bytes_, i, pack);
   }
 
  private:
-  R4D_FN u32 bytes_in(u32 i) const { return least<u32>(bytes_ - i * PACK_BYTES, PACK_BYTES); }
+  R4D_FN Pack* at(Whole i) const { return reinterpret_cast<Pack*>(start_) + i.index; }
 
   u8* start_;
   u32 bytes_;
 };
 
-// The block calls `put(i, get(i))` for every i below `packs`. Below `whole`, i is a `Whole` and a
-// thread has `kInFlight` gets under way at once. Pack i always goes to thread i % threads().
-template <u32 kInFlight, class Get, class Put>
-R4D_FN void sweep(u32 packs, u32 whole, Get get, Put put) {
-  u32 i = thread();
-  R4D_ROLLED
-  for (; i + (kInFlight - 1) * threads() < whole; i += kInFlight * threads()) {
-    Pack got[kInFlight];
-    R4D_UNROLL
-    for (u32 k = 0; k < kInFlight; ++k) got[k] = get(Whole{i + k * threads()});
-    R4D_UNROLL
-    for (u32 k = 0; k < kInFlight; ++k) put(Whole{i + k * threads()}, got[k]);
-  }
-  R4D_ROLLED
-  for (; i < packs; i += threads()) put(i, get(i));
-}
-
-R4D_FN void fill_with_poison(const Span& span) {
-  R4D_ROLLED
-  for (u32 i = thread(); i < span.packs(); i += threads()) span.store(i, poison());
-}
+using Span = SpanOf<false>;
+using Tile = SpanOf<true>;
 
 }  // namespace r4d

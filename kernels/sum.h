@@ -8,6 +8,7 @@ namespace r4d {
 // A float type says how the values in a 32-bit word widen to fp32, and back. Every NaN narrows to
 // one pattern, because which operand's NaN an addition keeps depends on the hardware.
 struct Bf16 {
+  static constexpr Dtype kType = Dtype::Bf16;
   static constexpr u32 kPerWord = 2;
   static R4D_FN Floats widen(u32 word) {
     return {bit_cast<float>(word << 16), bit_cast<float>(word & 0xffff0000)};
@@ -16,12 +17,14 @@ struct Bf16 {
 };
 
 struct Fp16 {
+  static constexpr Dtype kType = Dtype::Fp16;
   static constexpr u32 kPerWord = 2;
   static R4D_FN Floats widen(u32 word) { return widen_fp16(word); }
   static R4D_FN u32 narrow(Floats wide) { return narrow_fp16(wide); }
 };
 
 struct Fp32 {
+  static constexpr Dtype kType = Dtype::Fp32;
   static constexpr u32 kPerWord = 1;
   static R4D_FN Floats widen(u32 word) { return {bit_cast<float>(word), 0}; }
   static R4D_FN u32 narrow(Floats wide) {
@@ -29,6 +32,7 @@ struct Fp32 {
   }
 };
 
+// A reducer takes each rank's pack in `add`, and gives a `result`.
 template <class Type>
 class Sum {
  public:
@@ -38,7 +42,7 @@ class Sum {
     for (Floats& total : totals_) total = {-0.0f, -0.0f};
   }
 
-  R4D_FN void add(Pack pack) {
+  R4D_FN void add(const Launch&, Pack pack) {
     R4D_UNROLL
     for (u32 k = 0; k < 4; ++k) {
       const Floats wide = Type::widen(pack.word[k]);
@@ -47,7 +51,7 @@ class Sum {
     }
   }
 
-  R4D_FN Pack result() const {
+  R4D_FN Pack result(const Launch&) const {
     Pack pack;
     R4D_UNROLL
     for (u32 k = 0; k < 4; ++k) pack.word[k] = Type::narrow(totals_[k]);

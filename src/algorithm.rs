@@ -1,22 +1,117 @@
-//! The algorithms, one for each file in `kernels/`.
+//! The collectives, and the algorithms for them: one for each `kernels/*.cu`.
+
+use std::str::FromStr;
+
+use crate::error::{Error, Result, error};
 
 /// The longest message. A call's signature has room for no more.
 pub const MAX_MESSAGE_BYTES: u64 = (1 << 38) - 1;
+
+/// A collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Op {
+    Allreduce,
+    ReduceScatter,
+    AllGather,
+    Broadcast,
+}
+
+impl Op {
+    const ALL: [Self; 4] = [Self::Allreduce, Self::ReduceScatter, Self::AllGather, Self::Broadcast];
+
+    /// Its name in `select`.
+    pub fn name(self) -> &'static str {
+        ["allreduce", "reduce_scatter", "all_gather", "broadcast"][self as usize]
+    }
+}
+
+impl FromStr for Op {
+    type Err = Error;
+
+    /// `allreduce`, `all_reduce` and `All-Reduce` are all one.
+    fn from_str(text: &str) -> Result<Self> {
+        let bare = |text: &str| text.replace(['_', '-', ' '], "").trim().to_lowercase();
+        let found = Self::ALL.into_iter().find(|op| bare(op.name()) == bare(text));
+        found.ok_or_else(|| {
+            error!(Unsupported, "op {text:?} is none of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
     AllreduceLamport,
     AllreduceFlag,
+    AllreduceTwoshot,
+    AllreduceMultimem,
+    ReduceScatterLamport,
+    ReduceScatterDirect,
+    ReduceScatterMultimem,
+    AllGatherLamport,
+    AllGatherLamportMultimem,
+    AllGatherDirect,
+    BroadcastChunked,
+    Agree,
 }
 
-impl Algorithm {
-    pub const ALL: [Self; 2] = [Self::AllreduceLamport, Self::AllreduceFlag];
+/// How an algorithm cuts up its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    /// A launch takes no more than a stage holds.
+    Lamport,
+    /// A step of a slice covers one tile.
+    OneTile,
+    /// A step of a slice covers a tile for each rank, and sends two to each peer.
+    TilePerRank,
+}
 
+/// The instances that `kernels/variants.h` builds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Variants {
+    Reducing,
+    TiledReducing,
+    Multimem,
+    Gathering,
+    Single,
+}
+
+use Algorithm::*;
+use Protocol::*;
+use Variants::*;
+
+/// In the order of the enum.
+pub const ALGORITHMS: [(Algorithm, &str, Protocol, Variants); 12] = [
+    (AllreduceLamport, "allreduce_lamport", Lamport, Reducing),
+    (AllreduceFlag, "allreduce_flag", OneTile, TiledReducing),
+    (AllreduceTwoshot, "allreduce_twoshot", TilePerRank, TiledReducing),
+    (AllreduceMultimem, "allreduce_multimem", TilePerRank, Multimem),
+    (ReduceScatterLamport, "reduce_scatter_lamport", Lamport, Reducing),
+    (ReduceScatterDirect, "reduce_scatter_direct", OneTile, TiledReducing),
+    (ReduceScatterMultimem, "reduce_scatter_multimem", OneTile, Multimem),
+    (AllGatherLamport, "all_gather_lamport", Lamport, Gathering),
+    (AllGatherLamportMultimem, "all_gather_lamport_multimem", Lamport, Single),
+    (AllGatherDirect, "all_gather_direct", OneTile, Single),
+    (BroadcastChunked, "broadcast_chunked", OneTile, Single),
+    (Agree, "agree", Lamport, Single),
+];
+
+impl Algorithm {
     /// The stem of its source file, which also begins the symbols of its instances.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::AllreduceLamport => "allreduce_lamport",
-            Self::AllreduceFlag => "allreduce_flag",
-        }
+        ALGORITHMS[self as usize].1
+    }
+
+    pub fn protocol(self) -> Protocol {
+        ALGORITHMS[self as usize].2
+    }
+
+    /// Whether it adds in the switch, and so in an order that is not ours.
+    pub fn is_inexact(self) -> bool {
+        ALGORITHMS[self as usize].3 == Multimem
+    }
+
+    pub fn uses_multicast(self) -> bool {
+        self.is_inexact() || self == AllGatherLamportMultimem
     }
 }

@@ -7,6 +7,7 @@ use crate::error::{Error, Result, error};
 /// An element type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Dtype {
     Bf16 = 0,
     Fp16 = 1,
@@ -23,6 +24,7 @@ pub enum Dtype {
 /// How the ranks' values are folded into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u8)]
 pub enum Reduce {
     Sum = 0,
     Prod = 1,
@@ -56,6 +58,10 @@ const REDUCTIONS: [(Reduce, &[&str]); 5] = [
 impl Dtype {
     /// The types whose sums have kernels of their own.
     pub(crate) const TUNED: [Self; 3] = [Self::Bf16, Self::Fp16, Self::Fp32];
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        DTYPES.into_iter().map(|row| row.0)
+    }
 
     /// Bytes in an element.
     pub fn size(self) -> u64 {
@@ -101,7 +107,7 @@ impl FromStr for Reduce {
         let found = REDUCTIONS.iter().find(|row| row.1.contains(&word.as_str()));
         found.map(|row| row.0).ok_or_else(|| {
             let known = REDUCTIONS.map(|row| row.1[0]).join(", ");
-            error!(Unsupported, "reduction {text:?} is none of {known}")
+            error!(InvalidArgument, "reduction {text:?} is none of {known}")
         })
     }
 }

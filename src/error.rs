@@ -1,7 +1,7 @@
 //! The one error type.
 
 /// What went wrong. Each kind has a status in C and an exception class in Python.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// r4d cannot serve this. Nothing was launched: fall back.
@@ -23,7 +23,7 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that names the cause.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
@@ -38,6 +38,22 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn within(self, context: &str) -> Self {
+        Self::new(self.kind, format!("{context}: {}", self.message))
+    }
+
+    /// For a failure that is a reason to fall back.
+    pub(crate) fn into_unsupported(self) -> Self {
+        Self::new(ErrorKind::Unsupported, self.message)
+    }
+
+    /// Short enough to send to the other ranks.
+    pub(crate) fn clipped(mut self) -> Self {
+        let end = (0..=600).rfind(|&end| self.message.is_char_boundary(end));
+        self.message.truncate(end.unwrap_or(0));
+        self
     }
 
     /// What went wrong.

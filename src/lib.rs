@@ -2,16 +2,23 @@
 
 mod algorithm;
 mod bare;
+mod comm;
 mod dtype;
 mod error;
 mod ffi;
+mod identity;
 mod launch;
 mod platform;
 mod select;
 mod settings;
 
+pub use algorithm::Op;
+pub use comm::{
+    Adopted, Broadcast, Buffer, Communicator, Config, Data, Element, Place, Progress, Request,
+};
 pub use dtype::{Dtype, Reduce};
 pub use error::{Error, ErrorKind, Result};
+pub use platform::Stream;
 
 /// Grows by one with each release that adds to the C API. Nothing is ever removed.
 pub const ABI_VERSION: u32 = 1;

@@ -26,6 +26,16 @@ pub fn platform() -> Result<Platform> {
     }
 }
 
+/// Ranks that differ in this count as being on different machines.
+pub fn host_id() -> String {
+    read("R4D_HOST_ID").unwrap_or_default()
+}
+
+/// Changes to the cost model.
+pub fn tuning() -> String {
+    read("R4D_TUNING").unwrap_or_default()
+}
+
 /// The deadline of a wait, where the host has set none.
 pub fn timeout() -> Result<Duration> {
     let Some(text) = read("R4D_TIMEOUT_MS") else {
@@ -50,9 +60,4 @@ pub fn checked_timeout(timeout: Duration) -> Result<Duration> {
         "a timeout of {timeout:?} is not between a millisecond and a year"
     );
     Ok(timeout)
-}
-
-/// Why the chosen platform cannot run kernels on this machine, if it cannot.
-pub fn machine() -> std::result::Result<(), String> {
-    platform().and_then(Platform::usable).map_err(|reason| reason.to_string())
 }

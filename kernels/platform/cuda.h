@@ -3,6 +3,9 @@
 
 #define R4D_FN __device__ __forceinline__
 #define R4D_COLD_FN static __device__ __noinline__
+#define R4D_OUTLINED_FN static __device__ __noinline__
+// A variable that the threads of a block share.
+#define R4D_SHARED __shared__
 #define R4D_UNROLL _Pragma("unroll")
 #define R4D_ROLLED _Pragma("unroll 1")
 
@@ -65,8 +68,10 @@ R4D_FN u64 load_acquire(const u64* from) {
 R4D_FN void store_relaxed(u64* to, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
-R4D_FN void store_release(u64* to, u64 value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+R4D_FN void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+R4D_FN void fence_and_store(u64* to, u64 value) {
+  fence();
+  store_relaxed(to, value);
 }
 R4D_FN u8 load_relaxed(const u8* from) {
   u32 value;
@@ -142,3 +147,41 @@ R4D_FN To bit_cast(From from) {
 }
 
 }  // namespace r4d
+
+// fp32 accumulation in the switch came with CUDA 12.2.
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1202
+#define R4D_HAS_MULTIMEM 1
+
+namespace r4d {
+
+// The sum, over all ranks, of the packs behind a multicast address.
+template <Dtype kType>
+R4D_FN Pack multimem_sum(u64 from) {
+  Pack sum;
+#define R4D_LD_REDUCE(type)                                                                 \
+  asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(sum.word[0]), "=r"(sum.word[1]), "=r"(sum.word[2]), "=r"(sum.word[3]) \
+               : "l"(from)                                                                  \
+               : "memory")
+  if (kType == Dtype::Bf16) R4D_LD_REDUCE(".acc::f32.v4.bf16x2");
+  if (kType == Dtype::Fp16) R4D_LD_REDUCE(".acc::f32.v4.f16x2");
+  if (kType == Dtype::Fp32) R4D_LD_REDUCE(".v4.f32");
+#undef R4D_LD_REDUCE
+  return sum;
+}
+
+// Stores to all ranks. Only each 4-byte word arrives whole.
+R4D_FN void multimem_store(u64 to, Pack pack) {
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to),
+               "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
+               : "memory");
+}
+R4D_FN void multimem_store(u64 to, u64 whole) {
+  asm volatile("multimem.st.relaxed.sys.global.b64 [%0], %1;" ::"l"(to), "l"(whole) : "memory");
+}
+
+// Orders accesses through a multicast address against those through the ordinary one.
+R4D_FN void fence_aliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
+}  // namespace r4d
+#endif

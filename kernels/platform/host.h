@@ -3,6 +3,8 @@
 
 #define R4D_FN inline __attribute__((always_inline))
 #define R4D_COLD_FN [[maybe_unused]] static __attribute__((noinline, cold))
+#define R4D_OUTLINED_FN [[maybe_unused]] static __attribute__((noinline))
+#define R4D_SHARED
 #define R4D_UNROLL _Pragma("GCC unroll 16")
 #define R4D_ROLLED
 
@@ -55,14 +57,15 @@ R4D_FN u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC
 R4D_FN u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 R4D_FN u64 load_at_start(const u64* from) { return load_relaxed(from); }
 R4D_FN void store_relaxed(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
-R4D_FN void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
+R4D_FN void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+R4D_FN void fence_and_store(u64* to, u64 value) {
+  fence();
+  __atomic_store_n(to, value, __ATOMIC_RELEASE);
+}
 R4D_FN u8 load_relaxed(const u8* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 R4D_FN void store_relaxed(u8* to, u8 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
 
 // These packs really do tear between their halves, as they may over a link.
-struct Halves {
-  u64 low, high;
-};
 R4D_FN Pack load_relaxed(const Pack* from) {
   const u64* half = reinterpret_cast<const u64*>(from);
   return bit_cast<Pack>(Halves{load_relaxed(half), load_relaxed(half + 1)});

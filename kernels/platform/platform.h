@@ -17,6 +17,10 @@ struct alignas(16) Pack {
   u32 word[4];
 };
 
+struct Halves {
+  u64 low, high;
+};
+
 struct Floats {
   float low, high;
 };

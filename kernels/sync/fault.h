@@ -11,19 +11,22 @@ R4D_FN Control* control_of(const Inbox& inbox) { return reinterpret_cast<Control
 // lane is 0 in both directions, so both may call themselves rank 0.
 R4D_FN u32 lane_of(u32 sender, u32 receiver) { return sender - (sender > receiver); }
 
+R4D_FN void notify_peers(const Launch& launch, Fault fault) {
+  const bool is_timeout = fault.kind == FAULT_TIMEOUT || fault.kind == FAULT_LEFT_BEHIND;
+  if (!fault.relayed_from) fault.relayed_from = launch.rank + 1;
+  R4D_ROLLED
+  for (u32 peer = 0; peer < launch.world; ++peer) {
+    if (peer == launch.rank) continue;
+    if (is_timeout) fault.kind = fault.awaited == peer ? FAULT_LEFT_BEHIND : FAULT_TIMEOUT;
+    store_relaxed(&control_of(launch.inboxes[peer])->notice, bit_cast<u64>(fault));
+  }
+}
+
 // Makes `fault` this rank's sticky error unless it has one, and tells the host and the peers.
 R4D_COLD_FN void raise(const Launch& launch, Fault fault) {
   if (!claim(&control_of(launch.own)->fault, bit_cast<u64>(fault))) return;
   store_relaxed(&reinterpret_cast<Watch*>(launch.watch)->fault, bit_cast<u64>(fault));
-  if (fault.relayed_from) return;
-  R4D_ROLLED
-  for (u32 peer = 0; peer < launch.world; ++peer) {
-    if (peer == launch.rank) continue;
-    Fault notice = fault;
-    notice.relayed_from = launch.rank + 1;
-    if (fault.kind == FAULT_TIMEOUT && fault.awaited == peer) notice.kind = FAULT_LEFT_BEHIND;
-    store_relaxed(&control_of(launch.inboxes[peer])->notice, bit_cast<u64>(notice));
-  }
+  if (!fault.relayed_from) notify_peers(launch, fault);
 }
 
 // Whether a wait for rank `awaited` that began `waited_ns` ago must end. If so, the fault is
@@ -33,7 +36,7 @@ R4D_COLD_FN bool must_give_up(const Launch& launch, u32 call, u32 awaited, u64 w
   const Watch* watch = reinterpret_cast<const Watch*>(launch.watch);
   if (load_relaxed(&control->fault)) return true;
 
-  Fault fault{0, u8(launch.algorithm), u8(awaited), 0, call};
+  Fault fault{0, launch.algorithm, u8(awaited), 0, call};
   R4D_ROLLED
   for (u32 peer = 0; peer < launch.world; ++peer) {
     if (peer == launch.rank) continue;

@@ -10,63 +10,127 @@
 // too is zero until it arrives, and is cleared by its reader. So every payload keeps its bits.
 #pragma once
 
+#include "span.h"
+#include "sync/multicast.h"
 #include "sync/round.h"
 
 namespace r4d {
 
-template <u32 kWorld>
+// This thread's packs of a Lamport message: `for (u32 i = mine.first; i < mine.end; i +=
+// mine.step)`.
+struct Share {
+  R4D_FN explicit Share(const Launch& launch)
+      : first(block() * threads() + thread()),
+        end(packs_for(launch.bytes)),
+        step(blocks() * threads()) {}
+  const u32 first, end, step;
+};
+
+// A multicast store lands at the same place on every rank, the sender included. So with
+// `kMulticast` there is a lane for every rank, and a rank receives from itself too.
+template <u32 kWorld, bool kMulticast = false>
 class Lamport {
  public:
-  R4D_FN explicit Lamport(Round<kWorld>& round) : round_(round) {}
+  // How many lanes a thread polls at once.
+  static constexpr u32 kBatch = kWorld == kAnyWorld ? 4 : kWorld - !kMulticast;
 
-  // Sends `pack` to every peer, as their pack `i` from this rank.
-  R4D_FN void send_to_all(u32 i, Pack pack) const {
-    if (round_.failed()) return;
-    pack = masked(pack);
-    R4D_UNROLL
-    for (u32 half = 0; half < 2; ++half) {
-      if (!is_reserved(pack, half)) continue;
-      const u8 says = pack.word[2 * half] + 1;
-      round_.each_peer([&](u32 peer) { store_relaxed(note(stage_at(peer), i, half), says); });
-      pack.word[2 * half] = 1;
-    }
-    round_.each_peer([&](u32 peer) { store_relaxed(stage_at(peer) + i, pack); });
+  R4D_FN explicit Lamport(Round<kWorld>& round) : round_(round) {
+    if (kMulticast) multicast().fence();
   }
 
-  // Waits for pack `i` of every peer, then calls `take(pack)` in rank order, with `mine` in this
-  // rank's place. After a fault it returns false, and what `take` got is worthless.
-  template <class Take>
-  R4D_FN bool receive(u32 i, Pack mine, Take take) {
-    Pack got[kPeers];
-    const bool arrived = round_.wait([&] {
-      bool greeted[kPeers];
-      R4D_UNROLL
-      for (u32 lane = 0; lane < kPeers; ++lane) {
-        got[lane] = load_relaxed(stage_in(lane) + i);
-        greeted[lane] = greeted_ || round_.greeted_by(peer_in(lane));
-      }
-      u32 awaited = kNobody;
-      R4D_UNROLL
-      for (u32 lane = 0; lane < kPeers; ++lane) {
-        if (!(greeted[lane] & has_arrived(got[lane]))) awaited = peer_in(lane);
-      }
-      return awaited;
-    });
-    if (!arrived) return false;
-    greeted_ = true;
+  // Sends `pack` to `peer`, as its pack `i` from this rank.
+  R4D_FN void send(u32 peer, u32 i, Pack pack) const {
+    if (round_.failed()) return;
+    store_relaxed(stage_at(peer) + i, encode(pack, [&](u32 half, u8 says) {
+                    store_relaxed(note(stage_at(peer), i, half), says);
+                  }));
+  }
 
-    R4D_UNROLL
-    for (u32 lane = 0; lane < kPeers; ++lane) {
-      if (lane == round_.rank()) take(mine);
-      take(decode(lane, i, got[lane]));
-      store_relaxed(stage_in(lane) + i, Pack{});
+  R4D_FN void send_to_all(u32 i, Pack pack) const {
+    if (round_.failed()) return;
+    pack = encode(pack, [&](u32 half, u8 says) {
+      // There is no multicast store of a byte.
+      if (kMulticast) store_relaxed(note(stage_at(round_.rank()), i, half), says);
+      round_.each_peer([&](u32 peer) { store_relaxed(note(stage_at(peer), i, half), says); });
+    });
+    if (kMulticast) {
+      multicast().store_halves(reinterpret_cast<u64>(stage_at(round_.rank()) + i), pack);
+    } else {
+      round_.each_peer([&](u32 peer) { store_relaxed(stage_at(peer) + i, pack); });
     }
-    if (round_.rank() == kPeers) take(mine);
+  }
+
+  // Waits for pack `i` of every sender, and calls `take(sender, pack)` in rank order. After a fault
+  // it returns false, and what `take` got is worthless.
+  template <class Take>
+  R4D_FN bool receive(u32 i, Take take) {
+    R4D_ROLLED
+    for (u32 first = 0; first < lanes(); first += kBatch) {
+      Pack got[kBatch];
+      if (!round_.wait([&] { return poll(first, i, got); })) return false;
+      // Any sooner, and waiting successors could fill a GPU on which a peer has yet to start.
+      if (first + kBatch >= lanes()) admit_successor();
+      each_lane(first, [&](u32 k, u32 lane) {
+        take(sender_in(lane), masked(got[k]));
+        each_reserved(got[k],
+                      [&](u32 half) { store_relaxed(note(stage_in(lane), i, half), u8{0}); });
+        store_relaxed(stage_in(lane) + i, Pack{});
+      });
+    }
+    greeted_ = true;
     return !round_.failed();
   }
 
+  // Pack `i` of every rank, with `mine` in this rank's place, reduced; or poison.
+  template <class Reducer>
+  R4D_FN Pack reduce(u32 i, Pack mine) {
+    const Launch& launch = round_.launch;
+    Reducer total;
+    const bool arrived = receive(i, [&](u32 peer, Pack pack) {
+      if (peer == round_.rank() + 1) total.add(launch, mine);
+      total.add(launch, pack);
+    });
+    if (round_.rank() == round_.peers()) total.add(launch, mine);
+    return arrived ? total.result(launch) : poison();
+  }
+
+  // Calls `visit(k, first + k)` for each lane of the batch that begins at `first`.
+  template <class Visit>
+  R4D_FN void each_lane(u32 first, Visit visit) const {
+    R4D_UNROLL
+    for (u32 k = 0; k < kBatch; ++k) {
+      if (kWorld != kAnyWorld || first + k < lanes()) visit(k, first + k);
+    }
+  }
+
  private:
-  static constexpr u32 kPeers = kWorld - 1;
+  // Loads a batch, and gives a sender that is still awaited, or `kNobody`. `got` is then complete.
+  R4D_FN u32 poll(u32 first, u32 i, Pack* got) const {
+    bool greeted[kBatch];
+    R4D_UNROLL
+    for (u32 k = 0; k < kBatch; ++k) got[k] = {}, greeted[k] = true;
+    if (kMulticast) multicast().fence();
+    each_lane(first, [&](u32 k, u32 lane) {
+      got[k] = load_relaxed(stage_in(lane) + i);
+      const bool is_self = kMulticast && lane == round_.rank();
+      greeted[k] = greeted_ || is_self || round_.greeted_by(sender_in(lane));
+    });
+    u32 awaited = kNobody;
+    bool has_notes = false;
+    each_lane(first, [&](u32 k, u32 lane) {
+      if (!(greeted[k] & has_arrived(got[k]))) awaited = sender_in(lane);
+      has_notes |= is_reserved(got[k], 0) | is_reserved(got[k], 1);
+    });
+    if (awaited != kNobody || !has_notes) return awaited;
+    each_lane(first, [&](u32 k, u32 lane) {
+      each_reserved(got[k], [&](u32 half) {
+        const u8 says = load_relaxed(note(stage_in(lane), i, half));
+        if (!says) awaited = sender_in(lane);
+        got[k].word[2 * half] = says - 1;
+      });
+    });
+    return awaited;
+  }
 
   static R4D_FN Pack masked(Pack pack) {
     // Signalling or oddly marked NaNs in every float type. tests/reference.py has these too.
@@ -80,20 +144,26 @@ class Lamport {
     return ((pack.word[0] | pack.word[1]) != 0) & ((pack.word[2] | pack.word[3]) != 0);
   }
 
-  R4D_FN Pack decode(u32 lane, u32 i, Pack pack) {
-    R4D_UNROLL
-    for (u32 half = 0; half < 2; ++half) {
-      if (!is_reserved(pack, half)) continue;
-      u8* at = note(stage_in(lane), i, half);
-      u8 says = 0;
-      round_.wait([&] { return (says = load_relaxed(at)) ? kNobody : peer_in(lane); });
-      store_relaxed(at, u8{0});
-      pack.word[2 * half] = says - 1;
-    }
-    return masked(pack);
+  template <class Visit>
+  static R4D_FN void each_reserved(Pack pack, Visit visit) {
+    if (!(is_reserved(pack, 0) | is_reserved(pack, 1))) return;
+    if (is_reserved(pack, 0)) visit(0);
+    if (is_reserved(pack, 1)) visit(1);
   }
 
-  R4D_FN u32 peer_in(u32 lane) const { return lane + (lane >= round_.rank()); }
+  template <class SendNote>
+  static R4D_FN Pack encode(Pack pack, SendNote send_note) {
+    pack = masked(pack);
+    each_reserved(pack, [&](u32 half) {
+      send_note(half, u8(pack.word[2 * half] + 1));
+      pack.word[2 * half] = 1;
+    });
+    return pack;
+  }
+
+  R4D_FN Multicast multicast() const { return Multicast(round_.launch); }
+  R4D_FN u32 lanes() const { return kMulticast ? round_.world() : round_.peers(); }
+  R4D_FN u32 sender_in(u32 lane) const { return kMulticast ? lane : round_.peer_in(lane); }
   R4D_FN Pack* stage(Control* control, u32 lane) const {
     const u32 payload = round_.launch.stage_bytes, stride = payload + payload / u32{BYTES_PER_NOTE};
     u8* stages = reinterpret_cast<u8*>(control + 1);
@@ -101,7 +171,7 @@ class Lamport {
   }
   R4D_FN Pack* stage_in(u32 lane) const { return stage(round_.control(), lane); }
   R4D_FN Pack* stage_at(u32 peer) const {
-    return stage(round_.control(peer), round_.lane_at(peer));
+    return stage(round_.control(peer), kMulticast ? round_.rank() : round_.lane_at(peer));
   }
   R4D_FN u8* note(Pack* stage, u32 i, u32 half) const {
     return reinterpret_cast<u8*>(stage) + round_.launch.stage_bytes + 2 * i + half;

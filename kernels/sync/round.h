@@ -10,12 +10,12 @@
 // none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.
 #pragma once
 
-#include "sync/fault.h"
+#include "sync/wait.h"
 
 namespace r4d {
 
-// What a poll returns when it lacks nothing.
-constexpr u32 kNobody = ~0u;
+// As `kWorld`: the rank count is the launch's, not known to the compiler.
+constexpr u32 kAnyWorld = 0;
 
 // Each thread has its own. Threads learn of a fault at different times, so a barrier must never
 // depend on `failed()`.
@@ -47,30 +47,29 @@ class Round {
     }
   }
 
-  // Repeats `poll`, which returns a rank that it still lacks or `kNobody`. False after a fault.
+  // `wait_for`, unless this thread has failed already.
   template <class Poll>
   R4D_FN bool wait(Poll poll) {
-    // The host's words are across the bus, so a rank that is only a little late costs no such read.
-    constexpr u64 kQuietNs = 1'000'000;
-    u64 start = 0, checked = 0;
-    R4D_ROLLED
-    for (u32 polls = 1; !failed_; ++polls) {
-      const u32 awaited = poll();
-      if (awaited == kNobody) return true;
-      relax(polls);
-      if (polls % kPollsPerLook) continue;
-      const u64 now = clock_ns();
-      if (!start || now < start) start = checked = now;
-      if (now - checked < kQuietNs) continue;
-      checked = now;
-      failed_ = must_give_up(launch, call_, awaited, now - start);
-    }
-    return false;
+    return !(failed_ = failed_ || !wait_for(launch, call_, poll));
   }
 
   // Whether `peer` has begun this same call. Nothing of a peer's may be used before that is so.
   R4D_FN bool greeted_by(u32 peer) const {
     return load_relaxed(&control()->greetings[parity()][lane_from(peer)]) == greeting();
+  }
+
+  // Ends this rank's part in the group, because of something that `peer` did.
+  R4D_FN void fail(u8 kind, u32 peer) {
+    raise(launch, Fault{kind, launch.algorithm, u8(peer), 0, call_});
+    failed_ = true;
+  }
+
+  // Fails if a peer has reported a fault.
+  R4D_FN void heed_notice() {
+    if (const u64 notice = load_relaxed(&control()->notice)) {
+      raise(launch, bit_cast<Fault>(notice));
+      failed_ = true;
+    }
   }
 
   // A block-wide barrier, after which all threads have failed or none has.
@@ -80,18 +79,26 @@ class Round {
   // This thread calls `visit(peer)` for every peer.
   template <class Visit>
   R4D_FN void each_peer(Visit visit) const {
-    R4D_UNROLL
-    for (u32 lane = 0; lane < kWorld - 1; ++lane) visit(lane + (lane >= rank()));
+    if constexpr (kWorld == kAnyWorld) {
+      R4D_ROLLED
+      for (u32 lane = 0; lane < peers(); ++lane) visit(peer_in(lane));
+    } else {
+      R4D_UNROLL
+      for (u32 lane = 0; lane < kWorld - 1; ++lane) visit(peer_in(lane));
+    }
   }
 
   // The block calls `visit(peer)` for every peer; a peer always goes to the same thread.
   template <class Visit>
   R4D_FN void share_peers(Visit visit) const {
     R4D_ROLLED
-    for (u32 lane = thread(); lane < kWorld - 1; lane += threads()) visit(lane + (lane >= rank()));
+    for (u32 lane = thread(); lane < peers(); lane += threads()) visit(peer_in(lane));
   }
 
   R4D_FN u32 rank() const { return launch.rank; }
+  R4D_FN u32 world() const { return kWorld == kAnyWorld ? launch.world : kWorld; }
+  R4D_FN u32 peers() const { return world() - 1; }
+  R4D_FN u32 peer_in(u32 lane) const { return lane + (lane >= rank()); }
   R4D_FN u32 parity() const { return call_ % 2; }
   R4D_FN u32 lane_from(u32 peer) const { return lane_of(peer, rank()); }
   R4D_FN u32 lane_at(u32 peer) const { return lane_of(rank(), peer); }

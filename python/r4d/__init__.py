@@ -1,6 +1,11 @@
 """Fast, bit-exact collectives inside one machine."""
 
+from collections.abc import Callable as _Callable
+from typing import Any as _Any
+
 from . import queries as _queries
+from . import rows as _rows
+from .arrays import Array
 from .bare import (
     ar_check,
     ar_get_timeout_ms,
@@ -14,6 +19,7 @@ from .bare import (
     ar_oneshot_3rank_exact,
     ar_set_timeout_ms,
 )
+from .communicator import Communicator, Progress, workspace_bytes
 from .errors import (
     Aborted,
     Error,
@@ -36,11 +42,14 @@ __all__ = [
     "AR_WHT6_BITS",
     "AR_WHT6_GROUP",
     "Aborted",
+    "Array",
+    "Communicator",
     "Error",
     "InvalidArgument",
     "Mismatch",
     "OutOfMemory",
     "PeerFailed",
+    "Progress",
     "Timeout",
     "Unsupported",
     "__version__",
@@ -61,4 +70,12 @@ __all__ = [
     "library_path",
     "select",
     "selections",
+    "workspace_bytes",
 ]
+
+
+def __getattr__(name: str) -> _Callable[..., _Any]:
+    """Every row of the kernel table is an attribute of this module."""
+    if name not in _rows.FUNCTIONS:
+        raise AttributeError(f"module 'r4d' has no attribute {name!r}")
+    return _rows.FUNCTIONS[name]

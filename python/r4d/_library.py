@@ -1,6 +1,8 @@
 """r4d.so, and how its statuses become exceptions."""
 
 import ctypes
+import functools
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -48,11 +50,30 @@ def bind(name: str, *argtypes: Any) -> Callable[..., None]:
     return call
 
 
-def fitting(name: str, number: int) -> int:
-    """Refuses a count of which ctypes would silently keep the low 64 bits."""
-    if isinstance(number, int) and not -(1 << 63) <= number < 1 << 63:
+def fitting(name: str, number: Any) -> int:
+    """Refuses what is no integer, or one of which ctypes would silently keep the low 64 bits."""
+    try:
+        whole = operator.index(number)
+    except TypeError:
+        raise errors.InvalidArgument(f"{name} is {number!r}, not a whole number") from None
+    if not -(1 << 63) <= whole < 1 << 63:
         raise errors.InvalidArgument(f"{name} is {number}, which does not fit 64 bits")
-    return number
+    return whole
+
+
+def spelling(value: object) -> bytes:
+    """A name for C: of a string, a torch or NumPy dtype, or a type such as `numpy.float32`."""
+    text = value.__name__ if isinstance(value, type) else str(value)
+    return text.replace("\0", "\\0").encode(errors="backslashreplace")
+
+
+def struct(**fields: Any) -> Any:
+    """One of r4d's structs, which all open with their size."""
+    return type("Struct", (ctypes.Structure,), {"_fields_": [("size", INT), *fields.items()]})
+
+
+def sized(kind: Any, **fields: Any) -> Any:
+    return kind(ctypes.sizeof(kind), **fields)
 
 
 def fetch(function: Callable[..., None], kind: Any, *arguments: Any) -> Any:
@@ -60,3 +81,16 @@ def fetch(function: Callable[..., None], kind: Any, *arguments: Any) -> Any:
     value = kind()
     function(*arguments, ctypes.byref(value))
     return value.value
+
+
+@functools.lru_cache(256)
+def _parse(function: str, name: bytes) -> int:
+    return int(fetch(bind(function, TEXT, REF), INT, name))
+
+
+def parse_dtype(dtype: object) -> int:
+    return _parse("parse_dtype", spelling(dtype))
+
+
+def parse_reduce(op: object) -> int:
+    return _parse("parse_reduce", spelling(op))

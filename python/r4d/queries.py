@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from ._library import INT, REF, TEXT, bind, fetch
+from ._library import INT, REF, TEXT, bind, fetch, sized, spelling, struct
 from .errors import Unsupported
 
 
@@ -34,14 +34,10 @@ class Selection(TypedDict):
     count: int
 
 
-def _struct(**fields: Any) -> Any:
-    return type("Struct", (ctypes.Structure,), {"_fields_": [("size", INT), *fields.items()]})
-
-
-_Keyword = _struct(key=TEXT, text=TEXT, number=INT)
-_Verdict = _struct(name=TEXT, ok=INT, reason=TEXT)
-_Kernel = _struct(**dict.fromkeys(Kernel.__annotations__, TEXT))
-_Selection = _struct(
+_Keyword = struct(key=TEXT, text=TEXT, number=INT)
+_Verdict = struct(name=TEXT, ok=INT, reason=TEXT)
+_Kernel = struct(**dict.fromkeys(Kernel.__annotations__, TEXT))
+_Selection = struct(
     op=TEXT,
     keywords=ctypes.POINTER(ctypes.POINTER(_Keyword)),
     keyword_count=INT,
@@ -56,18 +52,12 @@ _kernels = bind("kernels", REF, REF)
 _selections = bind("selections", REF, REF)
 
 
-def spelling(value: object) -> bytes:
-    """A name for C: of a string, a torch or NumPy dtype, or a type such as `numpy.float32`."""
-    text = value.__name__ if isinstance(value, type) else str(value)
-    return text.replace("\0", "\\0").encode(errors="replace")
-
-
 def _keyword(key: str, value: Any) -> Any:
     try:
         text, number = None, max(-(1 << 63), min(operator.index(value), (1 << 63) - 1))
     except TypeError:
         text, number = spelling(value), 0
-    return _Keyword(ctypes.sizeof(_Keyword), spelling(key), text, number)
+    return sized(_Keyword, key=spelling(key), text=text, number=number)
 
 
 def _question(op: object, geometry: dict[str, Any]) -> tuple[bytes, Any, int]:
@@ -75,8 +65,8 @@ def _question(op: object, geometry: dict[str, Any]) -> tuple[bytes, Any, int]:
     return spelling(op), (_Keyword * len(keywords))(*keywords), len(keywords)
 
 
-def _rows(function: Callable[..., None], struct: Any, *arguments: Any) -> list[Any]:
-    rows = ctypes.POINTER(ctypes.POINTER(struct))()
+def _rows(function: Callable[..., None], kind: Any, *arguments: Any) -> list[Any]:
+    rows = ctypes.POINTER(ctypes.POINTER(kind))()
     count = fetch(function, INT, *arguments, ctypes.byref(rows))
     return [rows[i].contents for i in range(count)]
 

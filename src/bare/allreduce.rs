@@ -7,9 +7,9 @@ use super::{AR_MAX_BLOCKS, FLAG_BYTES_PER_PEER, STAGE_BYTES, world_of_flags};
 use crate::algorithm::Algorithm;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
-use crate::launch::{Array, Call, Group, lamport_limit};
-use crate::platform::Stream;
+use crate::launch::{Array, Call, Group, tune};
 use crate::platform::abi::{Inbox, PACK_BYTES};
+use crate::platform::{Platform, Stream};
 
 /// A pointer, with the name that the entry point gives it.
 pub type Named = (&'static str, u64);
@@ -67,14 +67,10 @@ pub unsafe fn oneshot<const W: usize>(
         "{numel} elements of {} do not fit a slot of {slot_bytes} bytes; use a larger max_bytes, or fall back",
         dtype.name()
     );
-    let input = Array::checked(device, "inp", message.input, numel, dtype)?;
-    let output = Array::checked(device, "out", message.output, numel, dtype)?;
-    let seq = Array::checked(device, "seq", buffers.seq, AR_MAX_BLOCKS, Dtype::I32)?;
-    ensure!(
-        input.address == output.address || !input.overlaps(&output),
-        InvalidArgument,
-        "inp and out overlap; they must be the same array, or apart"
-    );
+    let input = Array::checked(device, "inp", message.input, numel, dtype, stream)?;
+    let output = Array::checked(device, "out", message.output, numel, dtype, stream)?;
+    let seq = Array::checked(device, "seq", buffers.seq, AR_MAX_BLOCKS, Dtype::I32, stream)?;
+    input.check_in_place_or_apart(&output, 0)?;
     let own = [(&scratch[0], "my_scratch"), (&flags[0], "my_flags")].map(|(buffer, name)| Array {
         name,
         address: buffer.address,
@@ -92,25 +88,35 @@ pub unsafe fn oneshot<const W: usize>(
         scratch: scratch[i].address,
     });
     inboxes[..=rank as usize].rotate_left(1);
-    let algorithm = match input.bytes <= lamport_limit(device.platform(), W as u32).min(STAGE_BYTES)
-    {
-        true => Algorithm::AllreduceLamport,
-        false => Algorithm::AllreduceFlag,
-    };
     let (rank, seq) = (rank as u32, seq.address);
     let group = Group {
         program,
         watcher,
         rank,
         inboxes: &inboxes,
+        multicast: 0,
         seq,
         stage_bytes: STAGE_BYTES,
         slot_bytes,
     };
-    let call =
-        Call { algorithm, dtype, input: input.address, output: output.address, bytes: input.bytes };
+    let algorithm = algorithm_for(device.platform(), W, input.bytes);
+    let call = Call::new(algorithm, dtype, input.address, output.address, input.bytes);
     // SAFETY: the buffers were checked, and freeing one waits for the device.
     unsafe { group.launch(&call, stream) }
+}
+
+/// Bare ranks agree on nothing beforehand, so this may depend on nothing else.
+fn algorithm_for(platform: Platform, world: usize, bytes: u64) -> Algorithm {
+    let lamport_limit = match platform {
+        Platform::Host => 4 << 10,
+        Platform::Cuda => tune(0, STAGE_BYTES),
+    };
+    match world {
+        _ if bytes <= lamport_limit => Algorithm::AllreduceLamport,
+        // Two-shot saves a third of the bytes on the wire, but needs ranks that know their numbers.
+        3 if tune(8, 1) == 1 => Algorithm::AllreduceTwoshot,
+        _ => Algorithm::AllreduceFlag,
+    }
 }
 
 impl<const W: usize> Buffers<W> {

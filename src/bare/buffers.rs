@@ -79,7 +79,8 @@ pub fn allocate(bytes: u64) -> Result<(u64, Handle)> {
 
     let setting = TIMEOUT.lock();
     let timeout = setting.map_or_else(settings::timeout, Ok)?;
-    let watcher = world_of_flags(bytes).map(|_| Watcher::new(device, timeout)).transpose()?;
+    let watcher =
+        world_of_flags(bytes).map(|world| Watcher::new(device, timeout, world == 2)).transpose()?;
     let origin = Origin::Allocated { serial, program, watcher };
     let buffer = Arc::new(Buffer { address, bytes, device, origin, _memory: memory });
     ENTRIES.write().insert(address, Entry { buffer, owned: true, opens: 0 });
@@ -182,13 +183,9 @@ pub fn enable_peer(ordinal: i64) -> Result<()> {
 /// The sticky error of the calls that were given these flags as their own.
 pub fn check(my_flags: u64) -> Result<()> {
     let flags = Lookup::new().own("my_flags", my_flags)?;
-    match (flags.watcher(), world_of_flags(flags.bytes)) {
-        (Some(watcher), Some(world)) => watcher.check(world as u32),
-        _ => Err(error!(
-            InvalidArgument,
-            "my_flags has {} bytes, which is no size of flags", flags.bytes
-        )),
-    }
+    let no_flags =
+        || error!(InvalidArgument, "my_flags has {} bytes, which is no size of flags", flags.bytes);
+    flags.watcher().ok_or_else(no_flags)?.check()
 }
 
 impl Buffer {

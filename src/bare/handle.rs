@@ -1,9 +1,9 @@
 //! The bytes that a host carries from one rank to another.
 
 use bytemuck::{Pod, Zeroable};
-use once_cell::sync::OnceCell;
 
-use crate::error::{Attempt, Result, ensure};
+use crate::error::{Result, ensure};
+use crate::identity::this_process;
 use crate::platform::{Platform, Ticket};
 
 pub const HANDLE_BYTES: usize = size_of::<Handle>();
@@ -33,13 +33,6 @@ fn padded<const N: usize>(text: &str) -> [u8; N] {
 
 fn unpadded(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
-}
-
-/// Differs between processes, also across PID namespaces and after a fork.
-pub fn this_process() -> Result<[u64; 2]> {
-    static TOKEN: OnceCell<u64> = OnceCell::new();
-    let token = TOKEN.get_or_try_init(|| getrandom::u64().attempting("draw a random number"))?;
-    Ok([*token, std::process::id().into()])
 }
 
 impl Handle {
@@ -126,7 +119,7 @@ mod tests {
     #[test]
     fn a_failed_self_test_travels_to_the_peer() {
         let verdict = Err(error!(Unsupported, "a wrong sum"));
-        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 64], &verdict).unwrap();
+        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &verdict).unwrap();
         let expected =
             (ErrorKind::Unsupported, "the peer failed its self-test: a wrong sum".into());
         assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Cuda), expected);
@@ -134,7 +127,7 @@ mod tests {
 
     #[test]
     fn another_release_or_platform_is_a_mismatch() {
-        let mut handle = Handle::new(Platform::Cuda, 1, 64, [7; 64], &Ok(())).unwrap();
+        let mut handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &Ok(())).unwrap();
         assert!(Handle::parse(bytemuck::bytes_of(&handle), Platform::Cuda).is_ok());
         assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Host).0, ErrorKind::Mismatch);
         handle.release = padded("99.0.0");

@@ -37,13 +37,15 @@ fn run(device: &'static dyn Device) -> Result<&'static Program> {
     let control = control_bytes(1, ROOM);
     let (memory, _) = device.allocate(control + 4 * ROOM + 4 * MAX_BLOCKS as u64)?;
     let [scratch, input, output, seq] = [0, 2, 3, 4].map(|k| memory.address() + control + k * ROOM);
-    let (watcher, side) = (Watcher::new(device, Duration::from_secs(5))?, device.side_stream()?);
+    let (watcher, side) =
+        (Watcher::new(device, Duration::from_secs(5), true)?, device.side_stream()?);
     let inboxes = &[Inbox { control: memory.address(), scratch }; 2];
     let group = Group {
         program,
         watcher: &watcher,
         rank: 0,
         inboxes,
+        multicast: 0,
         seq,
         stage_bytes: ROOM,
         slot_bytes: ROOM,
@@ -57,13 +59,10 @@ fn run(device: &'static dyn Device) -> Result<&'static Program> {
             unsafe {
                 side.write(input, &given)?;
                 side.zero(output, BYTES)?;
-                group.launch(
-                    &Call { algorithm, dtype, input, output, bytes: BYTES },
-                    side.stream(),
-                )?;
+                group.launch(&Call::new(algorithm, dtype, input, output, BYTES), side.stream())?;
                 side.read(output, &mut got)?;
             }
-            watcher.check(2)?;
+            watcher.check()?;
             ensure!(
                 got == expected,
                 Unsupported,

@@ -54,6 +54,12 @@ pub fn unsigned(name: &str, number: i64) -> Result<u64> {
     number.try_into().map_err(|_| error!(InvalidArgument, "{name} is {number}, below zero"))
 }
 
+pub fn narrow(name: &str, number: i64) -> Result<u32> {
+    number
+        .try_into()
+        .map_err(|_| error!(InvalidArgument, "{name} is {number}, which is out of range"))
+}
+
 pub fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).expect("no NUL is left")
 }

@@ -4,7 +4,11 @@
 
 mod arguments;
 mod bare;
+mod collectives;
+mod comm;
+mod handles;
 mod library;
 mod numbers;
 mod queries;
+mod rows;
 mod status;

@@ -1,5 +1,9 @@
-//! The numbers of dtypes and reductions, spelled out for cbindgen.
+//! The numbers of dtypes and reductions. cbindgen needs them spelled out.
 
+use std::ffi::c_char;
+
+use super::arguments::{out, text};
+use super::status::{guard, r4d_status};
 use crate::dtype::{Dtype, Reduce};
 
 /// An element type is one of these. The bare entries take the first three.
@@ -38,3 +42,23 @@ const _: () = {
     assert!(R4D_REDUCE_MAX == Reduce::Max as i32);
     assert!(R4D_REDUCE_AVG == Reduce::Avg as i32);
 };
+
+/// The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_parse_dtype(name: *const c_char, dtype: *mut i64) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        out("dtype", dtype)?.write(text("name", name)?.parse::<Dtype>()? as i64);
+        Ok(())
+    })
+}
+
+/// The `R4D_REDUCE_` number for a name such as "sum" or "MAX".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_parse_reduce(name: *const c_char, reduce: *mut i64) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        out("reduce", reduce)?.write(text("name", name)?.parse::<Reduce>()? as i64);
+        Ok(())
+    })
+}

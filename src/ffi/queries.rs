@@ -8,9 +8,9 @@ use std::thread::LocalKey;
 
 use super::arguments::{c_string, out, sized, text};
 use super::status::{guard, r4d_status};
+use crate::comm::presumed_setting;
 use crate::error::{Result, ensure};
-use crate::select::{self, Keyword, Row, Value, Verdict, history, table};
-use crate::settings;
+use crate::select::{self, Keyword, Query, Row, Value, Verdict, history, table};
 
 /// One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
 #[repr(C)]
@@ -152,14 +152,15 @@ pub unsafe fn lend_verdicts(
     unsafe { Loan::lend(&VERDICTS, rows, count, make) }
 }
 
-/// Names the best kernel for `op` ("allreduce") under the keywords:
+/// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather" or "broadcast")
+/// under the keywords:
 ///
 /// - `world_size`: required
 /// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
-/// - `numel`: some size unless given
+/// - `numel`: the elements in a rank's input; some size unless given
 /// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
 /// - `exact`: 1 unless given
-/// - `comm`: 1 if the host will call the answer with a communicator
+/// - `comm`: 1 if the host will call an all-reduce answer with a communicator
 /// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
 ///
 /// With `r4d_` before it, the static string `*name` is a function of this library. If none serves,
@@ -172,16 +173,34 @@ pub unsafe extern "C" fn r4d_select(
     keyword_count: u64,
     name: *mut *const c_char,
 ) -> r4d_status {
-    guard(|| {
-        // SAFETY: the header's contract.
-        let name = unsafe { out("name", name) }?.write(ptr::null());
-        // SAFETY: likewise.
-        let (op, keywords) = unsafe { (text("op", op)?, read_keywords(keywords, keyword_count)?) };
-        let answer = select::select(&op, &keywords, &settings::machine());
-        history::record(&op, keywords, &answer);
-        *name = answer?.symbol.as_ptr();
-        Ok(())
-    })
+    let choose = |op: &str, keywords: &[Keyword]| {
+        select::select(op, &Query::parse(keywords), presumed_setting)
+    };
+    // SAFETY: the header's contract.
+    guard(|| unsafe { answer(op, keywords, keyword_count, name, choose) })
+}
+
+/// # Safety
+/// The contract of `r4d_select`.
+pub unsafe fn answer(
+    op: *const c_char,
+    keywords: *const r4d_keyword,
+    keyword_count: u64,
+    name: *mut *const c_char,
+    choose: impl FnOnce(&str, &[Keyword]) -> Result<&'static Row>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for all.
+    let (name, op, keywords) = unsafe {
+        (
+            out("name", name)?.write(ptr::null()),
+            text("op", op)?,
+            read_keywords(keywords, keyword_count)?,
+        )
+    };
+    let answer = choose(&op, &keywords);
+    history::record(&op, keywords, &answer);
+    *name = answer?.symbol.as_ptr();
+    Ok(())
 }
 
 /// For each row of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
@@ -197,7 +216,11 @@ pub unsafe extern "C" fn r4d_explain(
     // SAFETY: the header's contract.
     guard(|| unsafe {
         let (op, keywords) = (text("op", op)?, read_keywords(keywords, keyword_count)?);
-        lend_verdicts(&select::explain(&op, &keywords, &settings::machine()), rows, count)
+        lend_verdicts(
+            &select::explain(&op, &Query::parse(&keywords), presumed_setting),
+            rows,
+            count,
+        )
     })
 }
 
@@ -215,9 +238,8 @@ pub unsafe extern "C" fn r4d_kernels(
             family: loan.text(row.family),
             op: loan.text(row.op.name()),
             computes: loan.text(row.computes),
-            shape: loan.text(row.shape),
-            dtypes: loan
-                .text(&Vec::from_iter(row.dtypes().iter().map(|dtype| dtype.name())).join(",")),
+            shape: loan.text(row.shape()),
+            dtypes: loan.text(&Vec::from_iter(row.dtypes().map(|dtype| dtype.name())).join(",")),
             constraints: loan
                 .text(&Vec::from_iter(row.constraints.iter().map(ToString::to_string)).join(";")),
         };

@@ -3,8 +3,7 @@
 //! Ranks must agree on the slices and tiles without talking, so those follow from the platform, the
 //! rank count, the length and the slot size alone. Only the grid may depend on the card.
 
-use super::Call;
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Algorithm, Protocol};
 use crate::platform::abi::{MAX_BLOCKS, MAX_THREADS, PACK_BYTES};
 use crate::platform::{Device, Grid, Platform};
 
@@ -16,11 +15,32 @@ pub fn tune(i: usize, default: u64) -> u64 {
     T[i].unwrap_or(default) //TUNE
 } //TUNE
 
-/// The longest message for which a bare call takes the Lamport path.
-pub fn lamport_limit(platform: Platform, _world: u32) -> u64 {
-    match platform {
-        Platform::Host => 4 << 10,
-        Platform::Cuda => tune(0, 1 << 20),
+/// Larger scratch slots than this go unused.
+pub fn useful_slot_bytes(platform: Platform) -> u64 {
+    let most = Tiling::of(platform, 1);
+    2 * most.slices * most.step_packs * PACK_BYTES
+}
+
+struct Tiling {
+    slices: u64,
+    /// A tile is a multiple of this, if the slot allows.
+    unit_packs: u64,
+    /// The most that a slice sends to one peer in a step.
+    step_packs: u64,
+    threads: u32,
+}
+
+impl Tiling {
+    fn of(platform: Platform, world: u64) -> Self {
+        match platform {
+            Platform::Host => Self { slices: 4, unit_packs: 64, step_packs: 2048, threads: 1 },
+            Platform::Cuda => Self {
+                slices: (tune(5, 256) / world).min(MAX_BLOCKS as u64),
+                unit_packs: tune(7, 512),
+                step_packs: tune(6, 4096),
+                threads: MAX_THREADS,
+            },
+        }
     }
 }
 
@@ -32,54 +52,67 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(device: &dyn Device, world: u32, call: &Call, slot_bytes: u64) -> Self {
-        let packs = call.bytes.div_ceil(PACK_BYTES).max(1);
-        let mut plan = match call.algorithm {
-            Algorithm::AllreduceLamport => Self::lamport(device.platform(), packs),
-            Algorithm::AllreduceFlag => {
-                Self::tiled(device.platform(), world, packs, slot_bytes / PACK_BYTES)
-            }
+    pub fn new(
+        device: &dyn Device,
+        world: u32,
+        algorithm: Algorithm,
+        bytes: u64,
+        slot_bytes: u64,
+    ) -> Self {
+        let (platform, ranks) = (device.platform(), u64::from(world));
+        let (packs, slot_packs) = (bytes.div_ceil(PACK_BYTES).max(1), slot_bytes / PACK_BYTES);
+        let tiling = Tiling::of(platform, ranks);
+        let mut plan = match algorithm.protocol() {
+            _ if algorithm == Algorithm::Agree => Self::untiled(1, 1),
+            Protocol::Lamport => Self::lamport(platform, ranks, packs),
+            Protocol::OneTile => Self::tiled(&tiling, packs, 1, slot_packs),
+            Protocol::TilePerRank => Self::tiled(&tiling, packs.div_ceil(ranks), 2, slot_packs),
         };
         // Blocks wait for their peers' blocks, so all must fit even if the ranks share one GPU.
         plan.grid.blocks = plan.grid.blocks.min(device.resident_blocks() / world).max(1);
         plan
     }
 
-    fn lamport(platform: Platform, packs: u64) -> Self {
-        let grid = match platform {
-            Platform::Host => Grid { blocks: packs.div_ceil(64).min(4) as u32, threads: 1 },
-            Platform::Cuda => {
-                // A pack a thread, and small blocks first: they start sooner and use more load units.
-                let threads = packs
-                    .div_ceil(tune(1, 32))
-                    .next_multiple_of(32)
-                    .clamp(tune(2, 128), MAX_THREADS.into());
-                let blocks = packs.div_ceil(threads).min(tune(3, MAX_BLOCKS as u64));
-                Grid {
-                    blocks: blocks as u32,
-                    threads: threads.min(packs.next_multiple_of(32)) as u32,
-                }
-            }
-        };
-        Self { grid, slices: 0, tile_packs: tune(4, 3) as u32 }
+    fn untiled(blocks: u64, threads: u64) -> Self {
+        Self {
+            grid: Grid { blocks: blocks as u32, threads: threads as u32 },
+            slices: 0,
+            tile_packs: 0,
+        }
     }
 
-    fn tiled(platform: Platform, world: u32, packs: u64, slot_packs: u64) -> Self {
-        let (most_slices, least_tile, most_tile, threads) = match platform {
-            Platform::Host => (4, 64, 2048, 1),
-            Platform::Cuda => (
-                tune(5, 256 / u64::from(world)).min(MAX_BLOCKS as u64),
-                512,
-                tune(6, 2048),
-                MAX_THREADS,
-            ),
-        };
-        // A slot holds two tiles of every slice.
-        let slices = packs.div_ceil(least_tile).min(most_slices).min(slot_packs / 2).max(1);
-        let most_tile = most_tile.min(slot_packs / (2 * slices));
+    fn lamport(platform: Platform, ranks: u64, packs: u64) -> Self {
+        if platform == Platform::Host {
+            return Self::untiled(packs.div_ceil(64).min(4), 1);
+        }
+        // A pack a thread, and small blocks first: they start sooner and use more load units.
+        let threads = packs
+            .div_ceil(tune(1, 32))
+            .next_multiple_of(32)
+            .clamp(tune(2, 128), MAX_THREADS.into());
+        // More threads than this only get in the way of the writes that they are polling for.
+        let blocks = packs.div_ceil(threads).min(tune(3, 128) / ranks);
+        Self::untiled(blocks, threads.min(packs.next_multiple_of(32)))
+    }
+
+    /// `packs` go to each peer, `parts` tiles a step. A slot holds two steps of every slice.
+    fn tiled(tiling: &Tiling, packs: u64, parts: u64, slot_packs: u64) -> Self {
+        let room = slot_packs / (2 * parts);
+        let slices = packs
+            .div_ceil(tiling.unit_packs)
+            .min(tiling.slices)
+            .min(room / tiling.unit_packs)
+            .max(1);
+        // Whole cache lines keep neighbouring slices out of each other's way.
+        let most_tile = (tiling.step_packs / parts).min(room / slices) / 8 * 8;
         let steps = packs.div_ceil(slices * most_tile);
-        let tile = packs.div_ceil(slices * steps).next_multiple_of(least_tile).min(most_tile);
+        let tile =
+            packs.div_ceil(slices * steps).next_multiple_of(tiling.unit_packs).min(most_tile);
         let slices = slices.min(packs.div_ceil(tile)) as u32;
-        Self { grid: Grid { blocks: slices, threads }, slices, tile_packs: tile as u32 }
+        Self {
+            grid: Grid { blocks: slices, threads: tiling.threads },
+            slices,
+            tile_packs: tile as u32,
+        }
     }
 }

@@ -2,17 +2,33 @@
 
 use parking_lot::Mutex;
 
-use crate::algorithm::Algorithm;
-use crate::dtype::Dtype;
+use crate::algorithm::{ALGORITHMS, Algorithm, Variants};
+use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::{Device, Kernel};
 
-/// As in `kernels/variants.h`.
-const WORLDS: [&str; 2] = ["w2", "w3"];
+/// The first three in the order of `Dtype::TUNED`.
+const REDUCERS: [&str; 4] = ["bf16", "fp16", "fp32", "fold"];
+const WORLDS: [&str; 4] = ["w2", "w3", "w4", "any"];
+
+/// The instance in `kernels/variants.h` that serves.
+fn symbol(file: &str, variants: Variants, reducer: &str, world: &str) -> String {
+    match (variants, reducer) {
+        (Variants::Reducing, "fold") | (Variants::TiledReducing, _) => {
+            format!("{file}_{reducer}_any")
+        }
+        (Variants::Reducing, _) => format!("{file}_{reducer}_{world}"),
+        // The table keeps such calls away, so any instance will do.
+        (Variants::Multimem, "fold") => format!("{file}_fp32_any"),
+        (Variants::Multimem, _) => format!("{file}_{reducer}_any"),
+        (Variants::Gathering, _) => format!("{file}_{world}"),
+        (Variants::Single, _) => format!("{file}_any"),
+    }
+}
 
 pub struct Program {
     device: &'static dyn Device,
-    /// By algorithm, then dtype, then world.
+    /// By algorithm, then reducer, then world.
     kernels: Vec<Kernel>,
 }
 
@@ -26,10 +42,10 @@ impl Program {
             return Ok(program);
         }
         let mut kernels = Vec::new();
-        for file in Algorithm::ALL.map(Algorithm::name) {
-            for dtype in Dtype::TUNED.map(Dtype::name) {
+        for (_, file, _, variants) in ALGORITHMS {
+            for reducer in REDUCERS {
                 for world in WORLDS {
-                    kernels.push(device.load(file, &format!("{file}_{dtype}_{world}"))?);
+                    kernels.push(device.load(file, &symbol(file, variants, reducer, world))?);
                 }
             }
         }
@@ -42,8 +58,9 @@ impl Program {
         self.device
     }
 
-    pub fn kernel(&self, algorithm: Algorithm, dtype: Dtype, world: u32) -> Kernel {
-        let row = algorithm as usize * Dtype::TUNED.len() + dtype as usize;
-        self.kernels[row * WORLDS.len() + world as usize - 2]
+    pub fn kernel(&self, algorithm: Algorithm, dtype: Dtype, reduce: Reduce, world: u32) -> Kernel {
+        let reducer = if reduce == Reduce::Sum { (dtype as usize).min(3) } else { 3 };
+        let world = (world as usize).wrapping_sub(2).min(3);
+        self.kernels[(algorithm as usize * REDUCERS.len() + reducer) * WORLDS.len() + world]
     }
 }

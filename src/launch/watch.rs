@@ -4,22 +4,24 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::algorithm::Algorithm;
+use crate::algorithm::ALGORITHMS;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::abi::{
-    FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_TIMEOUT, Fault, Watch,
+    FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_TIMEOUT, Fault, Outcome, Watch,
 };
 use crate::platform::{Device, Memory};
 
 pub struct Watcher {
     address: u64,
+    /// Two bare ranks do not know their numbers, so their messages speak of "the peer".
+    anonymous: bool,
     _memory: Box<dyn Memory>,
 }
 
 impl Watcher {
-    pub fn new(device: &dyn Device, timeout: Duration) -> Result<Self> {
+    pub fn new(device: &dyn Device, timeout: Duration, anonymous: bool) -> Result<Self> {
         let memory = device.allocate_pinned(size_of::<Watch>() as u64)?;
-        let watcher = Self { address: memory.address(), _memory: memory };
+        let watcher = Self { address: memory.address(), anonymous, _memory: memory };
         watcher.set_timeout(timeout);
         Ok(watcher)
     }
@@ -42,13 +44,29 @@ impl Watcher {
         self.word(offset_of!(Watch, fault)).store(0, Relaxed);
     }
 
-    /// The sticky error, if there is one. With two ranks, messages speak of "the peer", since bare
-    /// ranks do not know their numbers.
+    /// Ends every wait, and makes `fault` the sticky error. False if there was one already.
+    pub fn abort(&self, fault: Fault) -> bool {
+        let first = self.word(offset_of!(Watch, fault)).compare_exchange(
+            0,
+            bytemuck::cast(fault),
+            Relaxed,
+            Relaxed,
+        );
+        self.word(offset_of!(Watch, abort)).store(1, Relaxed);
+        first.is_ok()
+    }
+
+    /// Of the latest `agree` kernel to have run.
+    pub fn outcome(&self) -> Outcome {
+        bytemuck::cast(self.word(offset_of!(Watch, outcome)).load(Relaxed))
+    }
+
+    /// The sticky error, if there is one.
     #[inline]
-    pub fn check(&self, world: u32) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         match self.word(offset_of!(Watch, fault)).load(Relaxed) {
             0 => Ok(()),
-            word => Err(describe(bytemuck::cast(word), world == 2)),
+            word => Err(describe(bytemuck::cast(word), self.anonymous)),
         }
     }
 }
@@ -64,13 +82,13 @@ fn describe(fault: Fault, anonymous: bool) -> Error {
         (FAULT_MISMATCH, None) => (
             ErrorKind::Mismatch,
             format!(
-                "{awaited} made another call; length, dtype and kernel must be alike on all ranks"
+                "{awaited} made another call; length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks"
             ),
         ),
         (FAULT_MISMATCH, Some(finder)) => (
             ErrorKind::Mismatch,
             format!(
-                "{finder} found that the calls differ; length, dtype and kernel must be alike on all ranks"
+                "{finder} found that the calls differ; length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks"
             ),
         ),
         (FAULT_ABORTED, None) => (ErrorKind::Aborted, "this rank aborted".into()),
@@ -84,12 +102,11 @@ fn describe(fault: Fault, anonymous: bool) -> Error {
         (FAULT_TIMEOUT, None) => (ErrorKind::Timeout, format!("timed out waiting for {awaited}")),
         _ => (ErrorKind::System, "something has overwritten r4d's memory".into()),
     };
-    let kernel = Algorithm::ALL.get(usize::from(fault.algorithm)).map_or("no kernel", |a| a.name());
-    let call = fault.call;
+    let kernel = ALGORITHMS.get(usize::from(fault.algorithm)).map(|row| row.1);
+    let when =
+        kernel.map_or("between calls".into(), |kernel| format!("call {} ({kernel})", fault.call));
     Error::new(
         kind,
-        format!(
-            "call {call} ({kernel}): {what}. Outputs from that call on are poisoned; set the group up anew"
-        ),
+        format!("{when}: {what}. Outputs from then on are poisoned; set the group up anew"),
     )
 }

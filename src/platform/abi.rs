@@ -2,6 +2,8 @@
 
 use bytemuck::Zeroable;
 
+use crate::dtype::{Dtype, Reduce};
+
 /// The most ranks in a group.
 pub const MAX_RANKS: usize = 16;
 /// The most blocks in a launch, and the most slices in a message.
@@ -47,13 +49,41 @@ pub struct Watch {
     pub abort: u64,
     /// Written by the host.
     pub timeout_ns: u64,
+    /// An `Outcome`, written by the `agree` kernel.
+    pub outcome: u64,
+}
+
+/// What a rank brings to the `agree` kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    /// Whether this rank's host waits for the `Outcome`.
+    pub listens: u32,
+    /// Whether this rank wants the others to stop.
+    pub stops: u32,
+    /// These must be alike on all ranks.
+    pub words: [u64; 5],
+}
+
+/// What all the ranks' `Terms` come to. Ranks are counted from 1 here, and 0 is none.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, Zeroable)]
+pub struct Outcome {
+    pub all_listen: u16,
+    pub stopper: u16,
+    pub dissenter: u16,
+    /// The index of a word on which `dissenter` differs.
+    pub word: u16,
 }
 
 /// Where one peer signals one slice of this rank. It is all zero between launches.
 #[repr(C)]
 pub struct Mailbox {
     pub step: u64,
-    pub reserved: [u64; 3],
+    /// The peer's `Offer`, with 1 in place of 0.
+    pub input: u64,
+    pub output: u64,
+    pub padding: u64,
 }
 
 /// The start of the memory in which a rank receives. Its Lamport stages follow.
@@ -81,13 +111,24 @@ pub struct Inbox {
     pub scratch: u64,
 }
 
+/// A rank's arrays at one peer's addresses, or 0 for an array that the peer may not touch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Offer {
+    pub input: u64,
+    pub output: u64,
+}
+
 /// The one argument of every kernel.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Zeroable)]
+#[derive(Clone, Copy, Debug)]
 pub struct Launch {
     pub input: u64,
     pub output: u64,
+    /// In the message; for a reduce-scatter or an all-gather, in one shard.
     pub bytes: u64,
+    /// Bytes from one shard to the next.
+    pub stride: u64,
     /// What all ranks must agree on, with the low `GREETING_CALL_BITS` clear. Never zero.
     pub signature: u64,
     /// `MAX_BLOCKS` copies of the number of calls so far, as `u32`.
@@ -99,7 +140,10 @@ pub struct Launch {
     /// Payload bytes in a Lamport stage.
     pub stage_bytes: u32,
     /// An `Algorithm`, for fault reports.
-    pub algorithm: u32,
+    pub algorithm: u8,
+    pub dtype: Dtype,
+    pub reduce: Reduce,
+    pub root: u8,
     /// Bytes in a scratch slot.
     pub slot_bytes: u64,
     /// How many slices share the message; a block works through whole slices.
@@ -109,4 +153,11 @@ pub struct Launch {
     /// `inboxes[rank]`, at a fixed place so that kernels reach it sooner.
     pub own: Inbox,
     pub inboxes: [Inbox; MAX_RANKS],
+    /// `own.control` as a multicast address, or 0 if there is none.
+    pub multicast: u64,
+    /// Whether the ranks exchange `offers`. Bare ranks do not.
+    pub settles: u64,
+    /// By peer.
+    pub offers: [Offer; MAX_RANKS],
+    pub terms: Terms,
 }

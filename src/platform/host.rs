@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::fs::{File, OpenOptions};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::ptr;
 
@@ -10,7 +10,9 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use super::abi::{Launch, MAX_BLOCKS, MAX_RANKS};
-use super::{Device, Grid, Kernel, Memory, Platform, SideStream, Stream, Ticket};
+use super::{
+    Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
+};
 use crate::error::{Attempt, Result, ensure, error};
 
 unsafe extern "C" {
@@ -47,15 +49,25 @@ impl Shared {
     fn map(file: File, bytes: u64) -> Result<Self> {
         let size = file.metadata().attempting("inspect shared memory")?.len();
         ensure!(size >= bytes, InvalidArgument, "the peer's buffer has {size} bytes, not {bytes}");
-        let map = MmapOptions::new().len(bytes as usize).populate().map_raw(&file);
+        let map = MmapOptions::new().len(bytes as usize).map_raw(&file);
         Ok(Self { map: map.attempting("map shared memory")?, file })
     }
 }
 
 impl Memory for Shared {
     fn address(&self) -> u64 {
-        self.map.as_mut_ptr() as u64
+        self.map.address()
     }
+}
+
+impl Memory for MmapRaw {
+    fn address(&self) -> u64 {
+        self.as_mut_ptr() as u64
+    }
+}
+
+fn no_multicast() -> crate::Error {
+    error!(Unsupported, "the CPU has no multicast")
 }
 
 impl Device for Cpu {
@@ -77,7 +89,7 @@ impl Device for Cpu {
         let about = shared.file.metadata().attempting("inspect shared memory")?;
         let (process, descriptor) = (std::process::id().into(), shared.file.as_raw_fd() as u64);
         let ticket = [process, descriptor, about.dev(), about.ino(), 0, 0, 0, 0];
-        Ok((Box::new(shared), bytemuck::cast(ticket)))
+        Ok((Box::new(shared), ticket))
     }
 
     fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Memory>> {
@@ -85,7 +97,7 @@ impl Device for Cpu {
     }
 
     fn import(&self, ticket: &Ticket, bytes: u64) -> Result<Box<dyn Memory>> {
-        let [process, descriptor, device, inode, ..]: [u64; 8] = bytemuck::cast(*ticket);
+        let [process, descriptor, device, inode, ..] = *ticket;
         let gone = |why: &dyn std::fmt::Display| {
             error!(
                 PeerFailed,
@@ -107,6 +119,45 @@ impl Device for Cpu {
         Ok(Box::new(Shared::map(file, bytes)?))
     }
 
+    fn shares_by_descriptor(&self) -> bool {
+        true
+    }
+
+    fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)> {
+        let Shared { map, file } = Shared::create(bytes)?;
+        Ok((Box::new(map), file.into()))
+    }
+
+    fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>> {
+        let file = descriptor.try_clone_to_owned().attempting("copy a descriptor")?;
+        Ok(Box::new(Shared::map(file.into(), bytes)?.map))
+    }
+
+    /// A process's ordinary memory is private.
+    fn export(&self, _: u64, _: u64) -> Option<Export> {
+        None
+    }
+
+    fn multicast_usable(&self) -> Result<()> {
+        Err(no_multicast())
+    }
+
+    fn create_multicast(&self, _: u32, _: u64) -> Result<OwnedFd> {
+        Err(no_multicast())
+    }
+
+    fn join_multicast(&self, _: BorrowedFd) -> Result<Box<dyn Team>> {
+        Err(no_multicast())
+    }
+
+    fn uuid(&self) -> Result<Uuid> {
+        Ok(Uuid::default())
+    }
+
+    fn link_to(&self, _: Uuid) -> Result<Link> {
+        Ok(Link::Memory)
+    }
+
     fn enable_peer(&self, _: i64) -> Result<()> {
         Ok(())
     }
@@ -115,7 +166,11 @@ impl Device for Cpu {
         0
     }
 
-    fn check_array(&self, _: &str, _: u64, _: u64) -> Result<()> {
+    fn can_address(&self, _: u64) -> bool {
+        true
+    }
+
+    fn check_array(&self, _: &str, _: u64, _: u64, _: Stream) -> Result<()> {
         Ok(())
     }
 
@@ -135,6 +190,14 @@ impl Device for Cpu {
 
     fn synchronize(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn wait_for(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_capturing(&self, _: Stream) -> Result<bool> {
+        Ok(false)
     }
 
     fn side_stream(&self) -> Result<Box<dyn SideStream>> {

@@ -5,11 +5,14 @@ mod cuda;
 mod host;
 
 use std::fmt;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use abi::Launch;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Platform {
     Host = 1,
     Cuda = 2,
@@ -26,9 +29,14 @@ impl Platform {
 
     /// The device that the calling thread has chosen.
     pub fn current_device(self) -> Result<&'static dyn Device> {
+        self.device(None)
+    }
+
+    /// The device with this ordinal, or else the current one.
+    pub fn device(self, ordinal: Option<i64>) -> Result<&'static dyn Device> {
         match self {
             Self::Host => Ok(&host::Cpu),
-            Self::Cuda => Ok(cuda::Gpu::current()?),
+            Self::Cuda => Ok(cuda::Gpu::find(ordinal)?),
         }
     }
 }
@@ -43,11 +51,41 @@ impl fmt::Display for Platform {
 }
 
 /// What another process needs to map an allocation.
-pub type Ticket = [u8; 64];
+pub type Ticket = [u64; 8];
+
+/// Names a physical device, alike in all processes.
+pub type Uuid = [u8; 16];
+
+/// What joins two ranks, from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Link {
+    /// They share one GPU.
+    Shared,
+    /// NVLink or xGMI.
+    Fabric,
+    Pcie,
+    /// They run on the CPU.
+    Memory,
+}
+
+/// Where an array of the host's lies, for a peer that wants to map it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Export {
+    pub ticket: Ticket,
+    /// From the start of the ticket's allocation.
+    pub offset: u64,
+}
 
 /// An allocation or a mapping, released on drop.
 pub trait Memory: Send + Sync {
     fn address(&self) -> u64;
+}
+
+/// This device's membership of a multicast object.
+pub trait Team {
+    /// Binds all of the memory behind a descriptor, and maps the multicast address. It blocks until
+    /// every device has joined.
+    fn bind(self: Box<Self>, memory: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
 }
 
 /// A loaded kernel. Only the device that loaded it can read these fields.
@@ -64,7 +102,7 @@ pub struct Grid {
     pub threads: u32,
 }
 
-/// A queue of work on a device, as its runtime names it. The CPU has none, and ignores it.
+/// A `cudaStream_t` as a number. 0 is the default stream. The CPU has none, and ignores it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream(pub u64);
 
@@ -88,14 +126,39 @@ pub trait Device: Send + Sync {
     /// Maps an allocation of another process.
     fn import(&self, ticket: &Ticket, bytes: u64) -> Result<Box<dyn Memory>>;
 
+    /// Whether the two methods below work.
+    fn shares_by_descriptor(&self) -> bool;
+
+    /// Like `allocate`, but the memory lives until its last mapping and descriptor have gone.
+    fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)>;
+    fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
+
+    /// `None` if another process cannot map these bytes.
+    fn export(&self, address: u64, bytes: u64) -> Option<Export>;
+
+    /// Why this device cannot run multimem instructions, if it cannot.
+    fn multicast_usable(&self) -> Result<()>;
+
+    /// A multicast object for `world` devices that each bind `bytes`. All, this one too, then join it.
+    fn create_multicast(&self, world: u32, bytes: u64) -> Result<OwnedFd>;
+    fn join_multicast(&self, object: BorrowedFd) -> Result<Box<dyn Team>>;
+
+    fn uuid(&self) -> Result<Uuid>;
+
+    /// What joins this device to another, which this process need not be able to see.
+    fn link_to(&self, peer: Uuid) -> Result<Link>;
+
     /// Lets this device's kernels reach the memory of the device with this ordinal.
     fn enable_peer(&self, ordinal: i64) -> Result<()>;
 
     /// Its number among the visible devices of its platform.
     fn ordinal(&self) -> i64;
 
+    /// Whether kernels here could reach `address` at all, as far as the platform can tell.
+    fn can_address(&self, address: u64) -> bool;
+
     /// Refuses, as far as the platform can tell, `bytes` that kernels here cannot use.
-    fn check_array(&self, name: &str, address: u64, bytes: u64) -> Result<()>;
+    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()>;
 
     /// `symbol` from `kernels/<file>.cu`, ready to start without delay.
     fn load(&self, file: &str, symbol: &str) -> Result<Kernel>;
@@ -114,6 +177,12 @@ pub trait Device: Send + Sync {
 
     /// Waits for all work on the device.
     fn synchronize(&self) -> Result<()>;
+
+    /// Waits for one stream.
+    fn wait_for(&self, stream: Stream) -> Result<()>;
+
+    /// Whether work on the stream goes into a graph instead of running.
+    fn is_capturing(&self, stream: Stream) -> Result<bool>;
 
     /// A stream that waits for no other.
     fn side_stream(&self) -> Result<Box<dyn SideStream>>;

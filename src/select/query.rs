@@ -5,37 +5,6 @@ use std::str::FromStr;
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Error, Result, ensure, error};
 
-/// A collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Op {
-    Allreduce,
-}
-
-impl Op {
-    const ALL: [Self; 1] = [Self::Allreduce];
-
-    /// Its name in `select`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Allreduce => "allreduce",
-        }
-    }
-}
-
-impl FromStr for Op {
-    type Err = Error;
-
-    /// `allreduce`, `all_reduce` and `All-Reduce` are all one.
-    fn from_str(text: &str) -> Result<Self> {
-        let bare = |text: &str| text.replace(['_', '-', ' '], "").trim().to_lowercase();
-        let found = Self::ALL.into_iter().find(|op| bare(op.name()) == bare(text));
-        found.ok_or_else(|| {
-            error!(Unsupported, "op {text:?} is none of {}", Self::ALL.map(Self::name).join(", "))
-        })
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Value {
     Number(i64),
@@ -85,13 +54,18 @@ pub struct Query {
     pub world: u64,
     pub exact: bool,
     pub dtype: Dtype,
-    /// `None` is "some size".
+    /// In a rank's input. `None` is "some size".
     pub numel: Option<u64>,
     pub reduce: Reduce,
     pub comm: bool,
 }
 
 impl Query {
+    /// Bytes in a rank's input, where "some size" is a decode step's.
+    pub fn bytes(&self) -> u64 {
+        self.numel.map_or(16 << 10, |numel| numel.saturating_mul(self.dtype.size()))
+    }
+
     pub fn parse(keywords: &[Keyword]) -> Result<Self> {
         let given = |key: &str| keywords.iter().rfind(|keyword| keyword.key == key);
         let count = |key| given(key).map(Keyword::count).transpose();

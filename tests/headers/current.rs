@@ -5,10 +5,10 @@ use std::{env, fs};
 
 use cbindgen::{Builder, Config, Language};
 
-fn assert_current(path: &str, source: &str, config: Config) {
-    let (path, source) = (&format!("../../{path}"), format!("../../{source}"));
-    let mut generated = Vec::new();
-    let bindings = Builder::new().with_config(config).with_src(source).generate();
+fn assert_current(path: &str, sources: &[&str], config: Config) {
+    let (path, mut generated) = (&format!("../../{path}"), Vec::new());
+    let add = |builder: Builder, source| builder.with_src(format!("../../{source}"));
+    let bindings = sources.iter().fold(Builder::new().with_config(config), add).generate();
     bindings.expect("cbindgen reads the source").write(&mut generated);
     if env::var_os("R4D_WRITE_HEADERS").is_some() {
         fs::write(path, &generated).unwrap();
@@ -18,7 +18,11 @@ fn assert_current(path: &str, source: &str, config: Config) {
 
 #[test]
 fn the_public_header_is_current() {
-    assert_current("include/r4d.h", "src/ffi/mod.rs", Config::from_file("cbindgen.toml").unwrap());
+    assert_current(
+        "include/r4d.h",
+        &["src/ffi/mod.rs"],
+        Config::from_file("cbindgen.toml").unwrap(),
+    );
 }
 
 #[test]
@@ -30,6 +34,7 @@ fn the_kernels_header_is_current() {
     config.pragma_once = true;
     config.no_includes = true;
     config.sys_includes = vec!["stdint.h".into()];
-    config.export.include = ["Launch", "Control", "Watch", "Fault"].map(String::from).into();
-    assert_current("kernels/abi.h", "src/platform/abi.rs", config);
+    config.export.include =
+        ["Launch", "Control", "Watch", "Fault", "Outcome"].map(String::from).into();
+    assert_current("kernels/abi.h", &["src/platform/abi.rs", "src/dtype.rs"], config);
 }

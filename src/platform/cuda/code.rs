@@ -19,6 +19,11 @@ pub fn image(file: &str) -> Result<&'static [u8]> {
     found.map(|(_, image)| &image.0).ok_or_else(|| error!(System, "no CUDA code for {file}"))
 }
 
+/// Whether the code that `device` runs has the instructions; see `kernels/platform/cuda.h`.
+pub fn has_multimem(device: CUdevice) -> Result<bool> {
+    Ok(TOOLKIT >= 12020 && driver::attribute(device, MAJOR)? >= 9)
+}
+
 /// Says why `device` cannot run this build under a driver of this version, if it cannot.
 pub fn runs_on(device: CUdevice, driver: i32) -> Result<()> {
     let sm = driver::attribute(device, MAJOR)? * 10 + driver::attribute(device, MINOR)?;

@@ -4,10 +4,14 @@ mod code;
 mod context;
 mod driver;
 mod memory;
+mod multicast;
 mod stream;
+mod topology;
+mod vmm;
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
@@ -17,7 +21,9 @@ use cudarc::driver::sys::{self, CUresult};
 use parking_lot::Mutex;
 
 use super::abi::Launch;
-use super::{Device, Grid, Kernel, Memory, Platform, SideStream, Stream, Ticket};
+use super::{
+    Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
+};
 use crate::error::{Result, ensure, error};
 use context::Context;
 use driver::call;
@@ -41,14 +47,18 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// A thread that has chosen no device means device 0, as it does to the CUDA runtime.
-    pub fn current() -> Result<&'static Self> {
+    /// The thread's context if it is on that device, or else the device's primary one. A thread that
+    /// has chosen no device means device 0, as it does to the CUDA runtime.
+    pub fn find(ordinal: Option<i64>) -> Result<&'static Self> {
         let driver_version = driver::start()?;
-        let context = match Context::current()? {
-            Some(context) => context,
-            None => Context::primary(driver::device(0)?)?,
-        };
-        Self::of(context, driver_version)
+        let current =
+            Context::current()?.map(|context| Self::of(context, driver_version)).transpose()?;
+        match current.filter(|gpu| ordinal.is_none_or(|ordinal| ordinal == gpu.ordinal())) {
+            Some(gpu) => Ok(gpu),
+            None => {
+                Self::of(Context::primary(driver::device(ordinal.unwrap_or(0))?)?, driver_version)
+            }
+        }
     }
 
     fn of(context: Context, driver_version: i32) -> Result<&'static Self> {
@@ -119,15 +129,59 @@ impl Device for Gpu {
         Ok(Box::new(Held::import(self.context, ticket)?))
     }
 
+    fn shares_by_descriptor(&self) -> bool {
+        vmm::is_supported(self.device)
+    }
+
+    fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)> {
+        let allocation = vmm::Handle::allocate(self, bytes)?;
+        let (descriptor, mapping) = (allocation.export()?, allocation.map(self, bytes)?);
+        // SAFETY: the range was just mapped.
+        unsafe { self.side_stream()?.zero(mapping.address(), bytes) }?;
+        Ok((Box::new(mapping), descriptor))
+    }
+
+    fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(vmm::Handle::import(self.context, descriptor)?.map(self, bytes)?))
+    }
+
+    /// Memory from the virtual-memory calls or from a pool has no ticket.
+    fn export(&self, address: u64, bytes: u64) -> Option<Export> {
+        let facts = Facts::of(address).ok().filter(|facts| {
+            facts.is_on_a_device() && address + bytes <= facts.start + facts.bytes
+        })?;
+        Some(Export {
+            ticket: memory::ticket(self.context, facts.start).ok()?,
+            offset: address - facts.start,
+        })
+    }
+
+    fn multicast_usable(&self) -> Result<()> {
+        multicast::usable(self.device)
+    }
+
+    fn create_multicast(&self, world: u32, bytes: u64) -> Result<OwnedFd> {
+        multicast::create(self, world, bytes)
+    }
+
+    fn join_multicast(&self, object: BorrowedFd) -> Result<Box<dyn Team>> {
+        Ok(Box::new(multicast::Member::join(self, object)?))
+    }
+
+    fn uuid(&self) -> Result<Uuid> {
+        topology::uuid(self.device)
+    }
+
+    fn link_to(&self, peer: Uuid) -> Result<Link> {
+        topology::link(self.device, peer)
+    }
+
     fn enable_peer(&self, ordinal: i64) -> Result<()> {
         let peer = driver::device(ordinal)?;
         if peer == self.device {
             return Ok(());
         }
-        let mut possible = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(cuDeviceCanAccessPeer(&mut possible, self.device, peer)) }?;
-        ensure!(possible != 0, Unsupported, "device {} cannot reach device {ordinal}", self.device);
+        topology::check_reaches(self.device, peer)?;
         let (_entered, peer) = (self.context.enter()?, Context::primary(peer)?);
         // SAFETY: the context came from the driver.
         match unsafe { call!(code cuCtxEnablePeerAccess(peer.raw(), 0)) }? {
@@ -140,8 +194,16 @@ impl Device for Gpu {
         self.device.into()
     }
 
-    fn check_array(&self, name: &str, address: u64, bytes: u64) -> Result<()> {
+    fn can_address(&self, address: u64) -> bool {
+        Facts::of(address).is_ok_and(|facts| facts.is_known())
+    }
+
+    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()> {
         let facts = Facts::of(address)?;
+        // What a graph allocates does not exist until the graph runs.
+        if !facts.is_known() && self.is_capturing(stream)? {
+            return Ok(());
+        }
         ensure!(
             facts.is_known(),
             InvalidArgument,
@@ -221,6 +283,19 @@ impl Device for Gpu {
         let _entered = self.context.enter()?;
         // SAFETY: it takes no arguments.
         unsafe { call!(cuCtxSynchronize()) }
+    }
+
+    fn wait_for(&self, stream: Stream) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the host vouches for its stream.
+        unsafe { call!(cuStreamSynchronize(stream.0 as sys::CUstream)) }
+    }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let (_entered, mut status) = (self.context.enter()?, 0u32);
+        // SAFETY: the host vouches for its stream, and the status is a C enum, in which 0 is "no".
+        unsafe { call!(cuStreamIsCapturing(stream.0 as sys::CUstream, (&raw mut status).cast())) }?;
+        Ok(status != 0)
     }
 
     fn side_stream(&self) -> Result<Box<dyn SideStream>> {

@@ -1,0 +1,31 @@
+// One chunk of a broadcast. The root writes shared outputs, or else goes through the scratch, where
+// each meeting is also the receivers' acknowledgement of the step before.
+// On the wire: (W - 1) * bytes from the root.
+#include "variants.h"
+#include "walk.h"
+
+namespace r4d {
+
+R4D_FN void broadcast_chunked(const Launch& launch) {
+  const bool is_root = launch.rank == launch.root;
+  // A fault leaves the root's data as it is.
+  for_each_slice<1>(launch, 1, !is_root, [&](Slice<1>& slice) {
+    for (u32 step = 0; slice.has(step); ++step) {
+      const Tile own = slice.tile(launch.output, step);
+      const auto target = [&](u32 peer) {
+        return slice.pushes() ? slice.tile(slice.output_of(peer), step)
+                              : Tile(slice.outgoing(peer), own.bytes());
+      };
+      if (is_root) slice.copy(own, slice.peers(target));
+      if (slice.pushes()) continue;
+      if (!slice.meet()) return false;
+      if (!is_root) slice.copy(Tile(slice.incoming(launch.root), own.bytes()), only(own));
+    }
+    // When the kernel ends on any rank, the chunk has reached them all.
+    return slice.meet();
+  });
+}
+
+}  // namespace r4d
+
+R4D_SINGLE_KERNEL(broadcast_chunked)

@@ -1,0 +1,43 @@
+// What the two multimem reductions share.
+#pragma once
+
+#include "sync/multicast.h"
+#include "walk.h"
+
+namespace r4d {
+
+// Copies `input(rank)` to lane `rank` of this rank's own scratch, where the switch can reach it.
+template <u32 kParts, class Input>
+R4D_FN void stage_for_switch(Slice<kParts>& slice, Input input) {
+  const auto place = [&](u32 rank) { return Tile(slice.this_step(rank), input(rank).bytes()); };
+  copy_each(slice.route, slice.round.world(), input, place);
+}
+
+// The block calls `put(i, sum)` for each of the `packs` that all ranks have staged at `place`.
+template <class Type, class Put>
+R4D_FN void sum_in_switch(const Multicast& multicast, u64 place, u32 packs, Put put) {
+  constexpr u32 kInFlight = 4;
+  R4D_ROLLED
+  for (u32 first = thread(); first < packs; first += kInFlight * threads()) {
+    Pack sums[kInFlight] = {};
+    const auto each = [&](auto visit) {
+      R4D_UNROLL
+      for (u32 k = 0; k < kInFlight; ++k) {
+        if (first + k * threads() < packs) visit(k, first + k * threads());
+      }
+    };
+    each([&](u32 k, u32 i) { sums[k] = multicast.sum<Type>(place + i * PACK_BYTES); });
+    each([&](u32 k, u32 i) { put(i, sums[k]); });
+  }
+}
+
+// A `meet` across which accesses may change between the multicast and the ordinary address.
+template <u32 kParts>
+R4D_FN bool meet_across_aliases(const Multicast& multicast, Slice<kParts>& slice) {
+  multicast.fence();
+  const bool met = slice.meet();
+  multicast.fence();
+  return met;
+}
+
+}  // namespace r4d

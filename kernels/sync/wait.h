@@ -1,0 +1,32 @@
+// The bounded wait. No kernel waits in any other way.
+#pragma once
+
+#include "sync/fault.h"
+
+namespace r4d {
+
+// What a poll returns when it lacks nothing.
+constexpr u32 kNobody = ~0u;
+
+// Repeats `poll`, which returns a rank that it still lacks or `kNobody`. False after a fault.
+template <class Poll>
+R4D_FN bool wait_for(const Launch& launch, u32 call, Poll poll) {
+  // The host's words are across the bus, so a rank that is only a little late costs no such read.
+  constexpr u32 kQuietNs = 1'000'000;
+  u64 start = 0;
+  u32 checked = 0;
+  R4D_ROLLED
+  for (u32 polls = 1;; ++polls) {
+    const u32 awaited = poll();
+    if (awaited == kNobody) return true;
+    relax(polls);
+    if (polls % kPollsPerLook) continue;
+    const u64 now = clock_ns();
+    if (!start || now < start) checked = start = now;
+    if (u32(now) - checked < kQuietNs) continue;
+    checked = now;
+    if (must_give_up(launch, call, awaited, now - start)) return false;
+  }
+}
+
+}  // namespace r4d

@@ -1,0 +1,204 @@
+"""Torch tensors, NumPy arrays and DLPack exporters, seen as addresses."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._library import parse_dtype
+from .errors import InvalidArgument, Unsupported
+
+CPU = -1
+# In the order of their numbers in C.
+NAMES = (
+    "bfloat16",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "uint8",
+    "int32",
+    "uint32",
+    "int64",
+    "uint64",
+)
+SIZES = (2, 2, 4, 8, 1, 1, 4, 4, 8, 8)
+U8 = NAMES.index("uint8")
+_CODES = {name: code for code, name in enumerate(NAMES)}
+
+
+@dataclass(slots=True)
+class Array:
+    """Contiguous memory, for hosts that have only a pointer. Make one with `Array.at`."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    device: int
+    """A GPU's ordinal, or -1 for the CPU."""
+    owner: Any = field(default=None, repr=False)
+    writable: bool = True
+
+    @classmethod
+    def at(cls, address: int, shape: int | Sequence[int], dtype: Any, device: int) -> "Array":
+        code = parse_dtype(dtype)
+        return cls(address, as_shape(shape), NAMES[code], SIZES[code], device)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def code(self) -> int | None:
+        """The dtype's number in C, if r4d can reduce it."""
+        return _CODES.get(self.dtype)
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
+    if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
+        raise InvalidArgument(f"shape {shape!r} is not made of whole numbers from 0 up")
+    return tuple(map(int, sizes))
+
+
+def is_tensor(x: object) -> bool:
+    # Whoever has a tensor has imported torch, so we need not.
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def _is_numpy(x: object) -> bool:
+    return "numpy" in sys.modules and isinstance(x, sys.modules["numpy"].ndarray)
+
+
+def view(name: str, x: Any, stream: int) -> Array:
+    if is_tensor(x):
+        if not (x.is_cuda or x.is_cpu) or x.is_sparse:
+            raise Unsupported(f"{name} is not a dense tensor on the CPU or a GPU")
+        dtype = str(x.dtype).removeprefix("torch.")
+        array = Array(x.data_ptr(), tuple(x.shape), dtype, x.itemsize, x.get_device(), x)
+        contiguous = x.is_contiguous() and not (x.is_conj() or x.is_neg())
+    elif _is_numpy(x):
+        if x.dtype.hasobject:
+            raise Unsupported(f"{name} holds Python objects")
+        array = Array(x.ctypes.data, x.shape, str(x.dtype), x.itemsize, CPU, x, x.flags.writeable)
+        contiguous = x.flags.c_contiguous
+    elif isinstance(x, Array):
+        return x
+    elif hasattr(x, "__dlpack__"):
+        array, contiguous = _from_dlpack(name, x, stream)
+    else:
+        raise InvalidArgument(f"{name} is {type(x).__name__}, not a tensor or an array")
+    if not contiguous:
+        raise InvalidArgument(f"{name} is not contiguous; pass a contiguous copy")
+    return array
+
+
+def new_like(x: Any, shape: tuple[int, ...], stream: int) -> Any:
+    """An uninitialised array of the same kind as `x`, for use on `stream`."""
+    if is_tensor(x):
+        cuda = sys.modules["torch"].cuda
+        if not x.is_cuda or stream == current_stream(x.get_device()):
+            return x.new_empty(shape)
+        # Torch reuses memory in the order of the stream for which it was allocated.
+        with cuda.stream(
+            cuda.ExternalStream(stream, x.device) if stream else cuda.default_stream(x.device)
+        ):
+            return x.new_empty(shape)
+    if _is_numpy(x):
+        return sys.modules["numpy"].empty(shape, x.dtype)
+    if hasattr(x, "__array_namespace__"):
+        return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
+    raise InvalidArgument(f"r4d cannot make another {type(x).__name__}; pass out=")
+
+
+def current_stream(device: int) -> int:
+    """Torch's, if the host uses torch on a GPU; otherwise the default stream."""
+    torch = sys.modules.get("torch")
+    if device == CPU or torch is None or not torch.cuda.is_initialized():
+        return 0
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def wrap(raw: Array, shape: tuple[int, ...], dtype: Any) -> Any:
+    """`raw` as a NumPy array if it is on the CPU and NumPy has the dtype, or else as a tensor."""
+    memory: Any
+    if raw.device == CPU:
+        memory = (ctypes.c_char * raw.numel).from_address(raw.address)
+        memory.owner = raw
+    else:
+        interface = {
+            "data": (raw.address, False),
+            "shape": raw.shape,
+            "typestr": "|u1",
+            "version": 2,
+        }
+        memory = type("Memory", (), {"__cuda_array_interface__": interface, "owner": raw})()
+    name, is_torchs = dtype_facts(dtype)[0], str(dtype).startswith("torch.")
+    if raw.device == CPU and not is_torchs and name != "bfloat16":
+        import numpy
+
+        return numpy.frombuffer(memory, name, math.prod(shape)).reshape(shape)
+    import torch
+
+    flat = (
+        torch.frombuffer(memory, dtype=torch.uint8)
+        if raw.device == CPU
+        else torch.as_tensor(memory, device=f"cuda:{raw.device}")
+    )
+    return flat.view(getattr(torch, name))[: math.prod(shape)].view(shape)
+
+
+def dtype_facts(dtype: Any) -> tuple[str, int]:
+    """The name and size of one of r4d's dtypes, or of any of torch's or NumPy's."""
+    if isinstance(getattr(dtype, "itemsize", None), int) and not getattr(dtype, "hasobject", False):
+        return str(dtype).removeprefix("torch."), dtype.itemsize
+    code = parse_dtype(dtype)
+    return NAMES[code], SIZES[code]
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_DL_CPU, _DL_CUDA = 1, 2
+_DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _from_dlpack(name: str, x: Any, stream: int) -> tuple[Array, bool]:
+    kind, ordinal = x.__dlpack_device__()
+    if kind not in (_DL_CPU, _DL_CUDA):
+        raise Unsupported(f"{name} is on a device of DLPack type {int(kind)}")
+    # DLPack calls the default stream 1. We only borrow: an unclaimed capsule frees itself.
+    capsule = x.__dlpack__(stream=stream or 1) if kind == _DL_CUDA else x.__dlpack__()
+    tensor = _capsule_contents(capsule, b"dltensor").contents
+    shape, bits = tuple(tensor.shape[: tensor.ndim]), tensor.bits * tensor.lanes
+    if bits % 8:
+        raise Unsupported(f"{name} has elements of {bits} bits")
+    dtype = f"{_DL_KINDS.get(tensor.code, 'opaque') if tensor.lanes == 1 else 'vector'}{bits}"
+    dense = (math.prod(shape[axis + 1 :]) for axis in range(tensor.ndim))
+    contiguous = (
+        not tensor.strides
+        or 0 in shape
+        or all(shape[axis] == 1 or tensor.strides[axis] == step for axis, step in enumerate(dense))
+    )
+    device = CPU if kind == _DL_CPU else int(ordinal)
+    return Array(
+        tensor.data + tensor.byte_offset, shape, dtype, bits // 8, device, capsule
+    ), contiguous

@@ -1,0 +1,210 @@
+//! A channel over local sockets, with rank 0 as the hub. The hub alone decides that a round has
+//! failed, and tells everyone, so all ranks get the same error.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::socket::{self, Socket};
+use super::{Channel, Parcel, check_release, decode, encode, timed_out};
+use crate::error::{Attempt, Error, Result, ensure, error};
+
+/// How long a spoke waits for the hub's verdict, and the hub for ranks that should hear of a failure.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// The first two stay as they are in every release, so that any two can tell that they differ.
+#[derive(Serialize, Deserialize)]
+enum Packet {
+    Join {
+        release: String,
+        rank: u32,
+        world: u32,
+    },
+    Failed(Error),
+    Parcel(Vec<u8>),
+    /// A spoke's deadline has come.
+    Expired,
+}
+
+fn receive(socket: &Socket, rank: usize) -> Result<(Packet, Option<OwnedFd>)> {
+    let parcel =
+        socket.receive()?.ok_or_else(|| error!(PeerFailed, "rank {rank} has left the group"))?;
+    Ok((decode(&parcel.bytes)?.0, parcel.descriptor))
+}
+
+fn tell_all<'a>(sockets: impl IntoIterator<Item = &'a Socket>, failure: &Error) {
+    for socket in sockets {
+        let _ = socket.send(&encode(&Packet::Failed(failure.clone())), None);
+    }
+}
+
+pub enum Star {
+    /// The sockets of ranks 1 and up.
+    Hub(Vec<Socket>),
+    Spoke {
+        hub: Socket,
+        world: usize,
+    },
+}
+
+impl Star {
+    pub fn join(name: &str, rank: u32, world: u32, deadline: Instant) -> Result<Self> {
+        let address = socket::address(name);
+        let hub = loop {
+            if rank == 0
+                && let Some(listener) = Socket::listen(&address)?
+            {
+                return Ok(Self::Hub(gather_spokes(&listener, world, deadline)?));
+            }
+            // A second rank 0 comes here too, so that all hear of it.
+            if let Some(hub) = Socket::connect(&address)? {
+                break hub;
+            }
+            ensure!(Instant::now() < deadline, Timeout, "{}", timed_out(0..1));
+            thread::sleep(Duration::from_millis(2));
+        };
+        hub.send(&encode(&Packet::Join { release: crate::VERSION.into(), rank, world }), None)?;
+        hear(&hub, deadline)?;
+        Ok(Self::Spoke { hub, world: world as usize })
+    }
+}
+
+fn gather_spokes(listener: &Socket, world: u32, mut deadline: Instant) -> Result<Vec<Socket>> {
+    // Each caller, with its rank once it has given one.
+    let mut callers: Vec<(Socket, Option<u32>)> = Vec::new();
+    let mut failure = None;
+    while callers.iter().filter(|caller| caller.1.is_some()).count() < world as usize - 1 {
+        let found =
+            socket::ready(callers.iter().map(|caller| &caller.0).chain([listener]), deadline)?;
+        let has_come = |rank: &usize| callers.iter().any(|caller| caller.1 == Some(*rank as u32));
+        let expired = timed_out((1..world as usize).filter(|rank| !has_come(rank)));
+        let problem = match found {
+            Some(index) if index == callers.len() => {
+                callers.extend(listener.accept()?.map(|socket| (socket, None)));
+                continue;
+            }
+            Some(index) => match (
+                callers[index].1,
+                receive(&callers[index].0, callers[index].1.unwrap_or(0) as usize),
+            ) {
+                (None, Ok((Packet::Join { release, rank, world: theirs }, _))) => {
+                    let is_twin = rank == 0 || has_come(&(rank as usize));
+                    callers[index].1 = Some(rank);
+                    match check_join(&release, rank, theirs, world, is_twin) {
+                        Ok(()) => continue,
+                        Err(problem) => problem,
+                    }
+                }
+                // It is no rank, so it is no reason to fail.
+                (None, _) => {
+                    callers.remove(index);
+                    continue;
+                }
+                (Some(_), heard) => {
+                    failure.get_or_insert(heard.err().unwrap_or(expired));
+                    break;
+                }
+            },
+            None => {
+                failure.get_or_insert(expired);
+                break;
+            }
+        };
+        failure.get_or_insert(problem);
+        deadline = deadline.min(Instant::now() + GRACE);
+    }
+    if let Some(failure) = failure {
+        tell_all(callers.iter().map(|caller| &caller.0), &failure);
+        return Err(failure);
+    }
+    callers.retain(|caller| caller.1.is_some());
+    callers.sort_by_key(|caller| caller.1);
+    callers
+        .into_iter()
+        .map(|(socket, _)| socket.send(&encode(&Packet::Parcel(Vec::new())), None).map(|()| socket))
+        .collect()
+}
+
+fn check_join(release: &str, rank: u32, their_world: u32, world: u32, is_twin: bool) -> Result<()> {
+    check_release(rank, release)?;
+    ensure!(
+        their_world == world && rank < world,
+        Mismatch,
+        "rank {rank} has world_size {their_world}, and rank 0 has {world}"
+    );
+    ensure!(
+        !is_twin,
+        Mismatch,
+        "two callers are rank {rank}; give each its own rank, and each group its own rendezvous"
+    );
+    Ok(())
+}
+
+/// A spoke's next parcel.
+fn hear(hub: &Socket, deadline: Instant) -> Result<Parcel> {
+    if socket::ready([hub], deadline)?.is_none() {
+        hub.send(&encode(&Packet::Expired), None)?;
+        socket::ready([hub], Instant::now() + GRACE)?.ok_or_else(|| timed_out(0..1))?;
+    }
+    match receive(hub, 0)? {
+        (Packet::Parcel(bytes), descriptor) => Ok(Parcel { bytes, descriptor }),
+        (Packet::Failed(failure), _) => Err(failure),
+        _ => Err(error!(Mismatch, "rank 0 does not follow this release's protocol")),
+    }
+}
+
+fn collect(spokes: &[Socket], own: Parcel, deadline: Instant) -> Result<Vec<Parcel>> {
+    let mut parcels: Vec<_> = [Some(own)].into_iter().chain(spokes.iter().map(|_| None)).collect();
+    while parcels.iter().any(Option::is_none) {
+        let expired = timed_out((0..parcels.len()).filter(|&rank| parcels[rank].is_none()));
+        let rank = 1 + socket::ready(spokes, deadline)?.ok_or_else(|| expired.clone())?;
+        match receive(&spokes[rank - 1], rank)? {
+            (Packet::Parcel(bytes), descriptor) => {
+                parcels[rank] = Some(Parcel { bytes, descriptor })
+            }
+            // It came just as its last round succeeded.
+            _ if parcels[rank].is_none() => {}
+            _ => return Err(expired),
+        }
+    }
+    Ok(parcels.into_iter().flatten().collect())
+}
+
+impl Channel for Star {
+    fn passes_descriptors(&self) -> bool {
+        true
+    }
+
+    fn all_gather(
+        &mut self,
+        bytes: &[u8],
+        descriptor: Option<BorrowedFd>,
+        deadline: Instant,
+    ) -> Result<Vec<Parcel>> {
+        match self {
+            Self::Spoke { hub, world } => {
+                hub.send(&encode(&Packet::Parcel(bytes.into())), descriptor)?;
+                (0..*world).map(|_| hear(hub, deadline)).collect()
+            }
+            Self::Hub(spokes) => {
+                let descriptor = descriptor
+                    .map(|fd| fd.try_clone_to_owned())
+                    .transpose()
+                    .attempting("copy a descriptor")?;
+                let own = Parcel { bytes: bytes.into(), descriptor };
+                let parcels = collect(spokes, own, deadline)
+                    .inspect_err(|failure| tell_all(&*spokes, failure))?;
+                for parcel in &parcels {
+                    let (packet, descriptor) = (
+                        encode(&Packet::Parcel(parcel.bytes.clone())),
+                        parcel.descriptor.as_ref().map(AsFd::as_fd),
+                    );
+                    spokes.iter().try_for_each(|spoke| spoke.send(&packet, descriptor))?;
+                }
+                Ok(parcels)
+            }
+        }
+    }
+}

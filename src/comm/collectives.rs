@@ -1,0 +1,107 @@
+//! All-reduce, reduce-scatter and all-gather: check the arrays, choose a kernel, launch.
+
+use super::Communicator;
+use crate::algorithm::{Algorithm, Op, Protocol};
+use crate::dtype::{Dtype, Reduce};
+use crate::error::{Result, ensure, error};
+use crate::launch::{Array, Call};
+use crate::platform::Stream;
+use crate::platform::abi::{MAX_RANKS, Offer};
+use crate::select::{self, Query, table};
+
+/// One collective on raw addresses. All ranks give the same values, except for the addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// Any but `Broadcast`, which has a method of its own.
+    pub op: Op,
+    pub input: u64,
+    pub output: u64,
+    /// Elements in `input`.
+    pub numel: u64,
+    pub dtype: Dtype,
+    /// An all-gather ignores it.
+    pub reduce: Reduce,
+    /// Forces a row of the kernel table.
+    pub kernel: Option<&'a str>,
+}
+
+impl Communicator {
+    /// Enqueues a collective on `stream`; on the CPU, runs it.
+    ///
+    /// # Safety
+    /// The arrays stay valid, and otherwise unused, until it has run. It runs after this
+    /// communicator's earlier collectives, and before its later ones.
+    pub unsafe fn enqueue(&self, request: &Request, stream: Stream) -> Result<()> {
+        let &Request { op, numel, dtype, .. } = request;
+        let (world, rank) = (u64::from(self.world_size()), u64::from(self.rank));
+        let (output_numel, reduce) = match op {
+            Op::Allreduce => (numel, request.reduce),
+            Op::ReduceScatter => {
+                ensure!(
+                    numel.is_multiple_of(world),
+                    InvalidArgument,
+                    "{numel} elements do not split among {world} ranks"
+                );
+                (numel / world, request.reduce)
+            }
+            Op::AllGather => (numel.saturating_mul(world), Reduce::Sum),
+            Op::Broadcast => {
+                return Err(error!(InvalidArgument, "a broadcast goes through enqueue_broadcast"));
+            }
+        };
+        let input = Array::checked(self.device(), "inp", request.input, numel, dtype, stream)?;
+        let output =
+            Array::checked(self.device(), "out", request.output, output_numel, dtype, stream)?;
+        let (part, whole) = if op == Op::AllGather { (&input, &output) } else { (&output, &input) };
+        whole.check_in_place_or_apart(
+            part,
+            if op == Op::Allreduce { 0 } else { rank * part.bytes },
+        )?;
+
+        let query =
+            Query { world, exact: self.exact, dtype, numel: Some(numel), reduce, comm: true };
+        let algorithm = match request.kernel {
+            Some(name) => forced(op, name, &query)?,
+            None => select::cheapest(op, &query, &self.setting),
+        };
+        let offers = self.offers(algorithm, &input, &output);
+        let call = Call {
+            reduce,
+            offers: offers.as_ref(),
+            ..Call::new(algorithm, dtype, input.address, output.address, part.bytes)
+        };
+        // SAFETY: the workspace outlives the kernel, and the caller vouches for the arrays.
+        unsafe { self.group().launch(&call, stream) }
+    }
+
+    /// The arrays that `algorithm` could use where they lie, or `None` if it never does.
+    fn offers(
+        &self,
+        algorithm: Algorithm,
+        input: &Array,
+        output: &Array,
+    ) -> Option<[Offer; MAX_RANKS]> {
+        let (reads, writes) = match algorithm {
+            _ if algorithm.protocol() == Protocol::Lamport || algorithm.uses_multicast() => {
+                return None;
+            }
+            // Every rank reads all of every input there, so none may be overwritten.
+            Algorithm::AllreduceFlag => (input.address != output.address, false),
+            Algorithm::ReduceScatterDirect => (true, false),
+            _ => (true, true),
+        };
+        Some(self.regions.read().offers(reads.then_some(input), writes.then_some(output)))
+    }
+}
+
+/// A multimem row runs even where there is no multicast, over a loop on the peers.
+fn forced(op: Op, name: &str, query: &Query) -> Result<Algorithm> {
+    let rows = || table::rows(op).filter_map(|row| Some((row, row.algorithm?)));
+    let (row, algorithm) =
+        rows().find(|(row, _)| row.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+            let names: Vec<_> = rows().map(|(row, _)| row.name()).collect();
+            error!(InvalidArgument, "kernel {name:?} is none of {}", names.join(", "))
+        })?;
+    row.admits(query).map_err(|reason| error!(Unsupported, "{} {reason}", row.name()))?;
+    Ok(algorithm)
+}

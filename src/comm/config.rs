@@ -1,0 +1,114 @@
+//! What a host chooses when it creates a communicator.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::algorithm::MAX_MESSAGE_BYTES;
+use crate::error::{Error, Result, ensure, error};
+use crate::platform::abi::MAX_RANKS;
+use crate::platform::{Device, Platform};
+use crate::settings;
+
+pub const DEFAULT_MAX_BYTES: u64 = 8 << 20;
+
+/// Where a rank computes. It parses from `cpu`, `cuda` and `cuda:1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Place {
+    Cpu,
+    /// The GPU with this ordinal, or else the thread's current one.
+    Gpu(Option<u32>),
+}
+
+impl FromStr for Place {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let typed = text.to_lowercase();
+        let (kind, ordinal) = typed
+            .split_once(':')
+            .map_or((&*typed, None), |(kind, ordinal)| (kind, Some(ordinal.trim().parse())));
+        match (kind.trim(), ordinal.transpose()) {
+            ("cpu" | "host", Ok(_)) => Ok(Self::Cpu),
+            ("cuda" | "gpu", Ok(ordinal)) => Ok(Self::Gpu(ordinal)),
+            _ => Err(error!(
+                InvalidArgument,
+                "device is {text:?}; give \"cpu\", \"cuda\" or \"cuda:N\""
+            )),
+        }
+    }
+}
+
+impl Place {
+    pub(crate) fn platform(self) -> Platform {
+        match self {
+            Self::Cpu => Platform::Host,
+            Self::Gpu(_) => Platform::Cuda,
+        }
+    }
+
+    pub(super) fn device(self) -> Result<&'static dyn Device> {
+        let ordinal = if let Self::Gpu(ordinal) = self { ordinal } else { None };
+        self.platform().device(ordinal.map(i64::from))
+    }
+}
+
+/// All ranks give the same values, except for `rank`, the GPU and `timeout`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    pub rank: u32,
+    pub world_size: u32,
+    pub device: Place,
+    /// Sizes the workspace. Longer messages run in pieces.
+    pub max_bytes: u64,
+    /// The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes.
+    pub timeout: Option<Duration>,
+    /// `false` also allows sums in the switch's own order.
+    pub exact: bool,
+    /// Changes to the cost model; by default `R4D_TUNING`.
+    pub tuning: Option<String>,
+}
+
+impl Config {
+    /// With an exact group and the default workspace.
+    pub fn new(rank: u32, world_size: u32, device: Place) -> Self {
+        Self {
+            rank,
+            world_size,
+            device,
+            max_bytes: DEFAULT_MAX_BYTES,
+            timeout: None,
+            exact: true,
+            tuning: None,
+        }
+    }
+
+    /// Checks all that must be right before this rank can meet the others, and gives its timeout.
+    pub(super) fn check(&self) -> Result<Duration> {
+        let Self { rank, world_size, max_bytes, .. } = *self;
+        ensure!(world_size > 0, InvalidArgument, "world_size is 0");
+        ensure!(
+            world_size as usize <= MAX_RANKS,
+            Unsupported,
+            "world_size is {world_size}; the limit is {MAX_RANKS}"
+        );
+        ensure!(
+            rank < world_size,
+            InvalidArgument,
+            "rank is {rank}; it must be below world_size, {world_size}"
+        );
+        ensure!(
+            (1..=MAX_MESSAGE_BYTES).contains(&max_bytes),
+            InvalidArgument,
+            "max_bytes is {max_bytes}; it must be from 1 to {MAX_MESSAGE_BYTES}"
+        );
+        self.timeout.map_or_else(settings::timeout, settings::checked_timeout)
+    }
+
+    /// Bytes in each of the buffers that [`Communicator::adopt`](super::Communicator::adopt) takes.
+    pub fn workspace_bytes(&self) -> Result<u64> {
+        self.check()?;
+        Ok(super::Layout::new(self.device.platform(), self.world_size.into(), self.max_bytes).bytes)
+    }
+}

@@ -1,0 +1,140 @@
+//! Every kernel must give a known answer on the user's hardware before the group offers it.
+
+use std::time::Duration;
+
+use super::{Communicator, Layout};
+use crate::algorithm::{Algorithm, Op};
+use crate::dtype::Dtype;
+use crate::error::{Error, Result, ensure};
+use crate::launch::Call;
+use crate::platform::abi::{MAX_RANKS, Offer};
+use crate::select::table;
+
+/// Elements in a shard. The odd ones at the end take the kernels' ragged path.
+const SHARD: usize = 309;
+/// The ranks have just met, so a long wait means lost writes.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Whole numbers, so small that every dtype holds their sums exactly, in any order.
+fn value(rank: usize, i: usize, salt: usize) -> i32 {
+    (((i + 1) * (2 * rank + 3) * 40_503 + salt * 977) >> 7) as i32 % 15 - 7
+}
+
+fn encoded(values: impl Iterator<Item = i32>, dtype: Dtype) -> Vec<u8> {
+    let bytes = |value: i32| match dtype {
+        Dtype::Bf16 => half::bf16::from_f32(value as f32).to_ne_bytes().to_vec(),
+        Dtype::Fp16 => half::f16::from_f32(value as f32).to_ne_bytes().to_vec(),
+        Dtype::Fp32 => (value as f32).to_ne_bytes().to_vec(),
+        _ => value.to_ne_bytes().to_vec(),
+    };
+    values.flat_map(bytes).collect()
+}
+
+impl Communicator {
+    pub(super) fn check_known_answers(&mut self, timeout: Duration) -> Result<()> {
+        self.watcher.set_timeout(timeout.min(PATIENCE));
+        let rows = || table::ROWS.iter().filter_map(|row| Some((row.op, row.algorithm?)));
+        // Ranks that take turns on one GPU need milliseconds a launch, so each row gets one dtype.
+        let dtypes = [Dtype::Bf16, Dtype::Fp32, Dtype::Fp16, Dtype::I32].into_iter().cycle();
+        let plain = rows().filter(|row| !row.1.uses_multicast()).zip(dtypes);
+        let trials = plain.map(|((op, algorithm), dtype)| (op, algorithm, dtype, false));
+        let zero_copy = (Op::Allreduce, Algorithm::AllreduceTwoshot, Dtype::Bf16, true);
+        self.try_all("check its kernels", trials.chain([zero_copy]))?;
+
+        if self.setting.multimem.is_ok() {
+            let multimem = rows().filter(|row| row.1.uses_multicast());
+            let trials = multimem.flat_map(|(op, algorithm)| {
+                Dtype::TUNED.map(|dtype| (op, algorithm, dtype, false))
+            });
+            if let Err(failure) = self.try_all("check its multimem kernels", trials) {
+                (self.multicast, self.setting.multimem) = (0, Err(failure.to_string()));
+                self.start_afresh()?;
+            }
+        }
+        self.watcher.set_timeout(timeout);
+        Ok(())
+    }
+
+    fn try_all(
+        &self,
+        step: &str,
+        trials: impl Iterator<Item = (Op, Algorithm, Dtype, bool)>,
+    ) -> Result<()> {
+        // A wrong answer does not end the trials, or the peers would wait for this rank.
+        let outcomes: Vec<_> = trials
+            .enumerate()
+            .map(|(salt, (op, algorithm, dtype, shared))| {
+                self.try_one(op, algorithm, dtype, shared, salt)
+            })
+            .collect();
+        let outcome: Result<()> = outcomes.into_iter().collect();
+        self.peers.lock().meeting.vote(step, outcome.map_err(Error::into_unsupported))
+    }
+
+    fn try_one(
+        &self,
+        op: Op,
+        algorithm: Algorithm,
+        dtype: Dtype,
+        shared: bool,
+        salt: usize,
+    ) -> Result<()> {
+        let (me, world) = (self.rank as usize, self.inboxes.len());
+        let sum = |i| (0..world).map(|rank| value(rank, i, salt)).sum();
+        let (given, counted, expected) = match op {
+            Op::Allreduce => {
+                (world * SHARD, world * SHARD, encoded((0..world * SHARD).map(sum), dtype))
+            }
+            Op::ReduceScatter => {
+                (world * SHARD, SHARD, encoded((me * SHARD..(me + 1) * SHARD).map(sum), dtype))
+            }
+            Op::AllGather => (
+                SHARD,
+                SHARD,
+                encoded((0..world * SHARD).map(|i| value(i / SHARD, i % SHARD, salt)), dtype),
+            ),
+            Op::Broadcast => (SHARD, SHARD, encoded((0..SHARD).map(|i| value(0, i, salt)), dtype)),
+        };
+        let arrays = |workspace: u64| Offer {
+            input: workspace + Layout::TRIAL,
+            output: workspace + Layout::TRIAL + Layout::TRIAL_BYTES,
+        };
+        let mut offers = [Offer::default(); MAX_RANKS];
+        let at_peers = self.workspace.at_peers.iter().flatten().filter(|_| shared);
+        offers.iter_mut().zip(at_peers).for_each(|(offer, &workspace)| *offer = arrays(workspace));
+        let Offer { input, output } = arrays(self.workspace.start);
+        let call = Call {
+            offers: Some(&offers),
+            ..Call::new(algorithm, dtype, input, output, counted as u64 * dtype.size())
+        };
+
+        let mut got = vec![0xff; expected.len()];
+        // SAFETY: the arrays lie in the workspace, and `read` waits for the kernel.
+        unsafe {
+            self.side.write(output, &got)?;
+            let given = encoded((0..given).map(|i| value(me, i, salt)), dtype);
+            self.side.write(if op == Op::Broadcast { output } else { input }, &given)?;
+            self.group().launch(&call, self.side.stream())?;
+            self.side.read(output, &mut got)?;
+        }
+        self.check()?;
+        ensure!(
+            got == expected,
+            Unsupported,
+            "{} gave a wrong {} answer",
+            algorithm.name(),
+            dtype.name()
+        );
+        Ok(())
+    }
+
+    /// Follows a vote, so no rank's kernel is running.
+    fn start_afresh(&self) -> Result<()> {
+        // SAFETY: it lies in this rank's workspace.
+        let zeroed = unsafe {
+            self.side.zero(self.workspace.start + Layout::SEQ, self.layout.scratch - Layout::SEQ)
+        };
+        self.watcher.forget_fault();
+        self.peers.lock().meeting.vote("do without multicast", zeroed)
+    }
+}

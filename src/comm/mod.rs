@@ -1,0 +1,187 @@
+//! The communicator: it owns or adopts a workspace, and runs every collective on it.
+
+mod broadcast;
+mod channel;
+mod collectives;
+mod config;
+mod create;
+mod known_answers;
+mod layout;
+mod meeting;
+mod regions;
+mod sharing;
+mod typed;
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+
+pub use broadcast::{Broadcast, Progress};
+pub use collectives::Request;
+pub use config::{Config, Place};
+pub use create::Adopted;
+pub(crate) use sharing::Allocation;
+pub use typed::{Buffer, Data, Element};
+
+use crate::algorithm::Op;
+use crate::dtype::{Dtype, Reduce};
+use crate::error::{Result, ensure};
+use crate::launch::{Group, Program, Watcher};
+use crate::platform::abi::{Control, FAULT_ABORTED, Fault, Inbox};
+use crate::platform::{Device, Link, Memory, Platform, SideStream};
+use crate::select::{self, Costs, Keyword, Query, Setting, Value};
+use crate::settings;
+use layout::Layout;
+use regions::Regions;
+use sharing::{Peers, Region};
+
+/// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
+///
+/// Dropping it waits for its device, and so for any kernel that waits for a peer. Call
+/// [`abort`](Self::abort) first if the peers may never come.
+pub struct Communicator {
+    rank: u32,
+    exact: bool,
+    max_bytes: u64,
+    layout: Layout,
+    program: &'static Program,
+    inboxes: Vec<Inbox>,
+    /// The workspace as a multicast address, or 0.
+    multicast: u64,
+    setting: Setting,
+    peers: Mutex<Peers>,
+    regions: RwLock<Regions>,
+    multicast_mapping: Option<Box<dyn Memory>>,
+    workspace: Region,
+    watcher: Watcher,
+    side: Arc<dyn SideStream>,
+}
+
+impl Communicator {
+    /// From 0.
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> u32 {
+        self.inboxes.len() as u32
+    }
+
+    /// The sticky error, if a kernel that has run has failed. It does not wait for any.
+    pub fn check(&self) -> Result<()> {
+        self.watcher.check()
+    }
+
+    /// Ends this rank's waits and the peers', for good. Any thread may call it.
+    pub fn abort(&self) {
+        let fault =
+            Fault { kind: FAULT_ABORTED, algorithm: u8::MAX, awaited: 0, relayed_from: 0, call: 0 };
+        if !self.watcher.abort(fault) {
+            return;
+        }
+        for (rank, inbox) in (0..).zip(&self.inboxes) {
+            let notice = Fault {
+                relayed_from: if rank == self.rank { 0 } else { self.rank as u8 + 1 },
+                ..fault
+            };
+            // SAFETY: it lies in that rank's workspace. A peer that we cannot tell has its deadline.
+            let _ = unsafe {
+                self.side.write(
+                    inbox.control + offset_of!(Control, notice) as u64,
+                    bytemuck::bytes_of(&notice),
+                )
+            };
+        }
+    }
+
+    /// The kernel that would serve an input of `numel` elements, or `None` where NCCL or RCCL should
+    /// be faster. The answer is alike on all ranks.
+    pub fn select(&self, op: Op, dtype: Dtype, numel: u64, reduce: Reduce) -> Option<&'static str> {
+        let query = Query {
+            world: self.world_size().into(),
+            exact: self.exact,
+            dtype,
+            numel: Some(numel),
+            reduce,
+            comm: true,
+        };
+        select::select(op.name(), &Ok(query), |_| Ok(self.setting.clone()))
+            .ok()
+            .map(select::Row::name)
+    }
+
+    /// A host's question, with this group's own facts in place of those that it leaves out.
+    pub(crate) fn query(&self, keywords: &[Keyword]) -> Result<Query> {
+        let world = self.world_size();
+        let defaults = [("world_size", world.into()), ("exact", self.exact.into())];
+        let defaults = defaults.map(|(key, number)| Keyword { key, value: Value::Number(number) });
+        let query = Query::parse(&[&defaults, keywords].concat())?;
+        ensure!(
+            query.world == world.into(),
+            Unsupported,
+            "world_size is {}, but this group has {world} ranks",
+            query.world
+        );
+        Ok(Query { exact: query.exact || self.exact, comm: true, ..query })
+    }
+
+    pub(crate) fn setting(&self) -> &Setting {
+        &self.setting
+    }
+
+    pub(crate) fn workspace_bytes(&self) -> u64 {
+        self.layout.bytes
+    }
+
+    pub(crate) fn device(&self) -> &'static dyn Device {
+        self.program.device()
+    }
+
+    fn group(&self) -> Group<'_> {
+        Group {
+            program: self.program,
+            watcher: &self.watcher,
+            rank: self.rank,
+            inboxes: &self.inboxes,
+            multicast: if self.multicast == 0 { 0 } else { self.multicast + Layout::CONTROL },
+            seq: self.workspace.start + Layout::SEQ,
+            stage_bytes: self.layout.stage_bytes,
+            slot_bytes: self.layout.slot_bytes,
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let _ = self.device().synchronize();
+        self.multicast_mapping = None;
+        let mut is_borrowed = false;
+        for region in self.regions.get_mut().by_start.values_mut().chain([&mut self.workspace]) {
+            region.imports.clear();
+            is_borrowed |= region.is_borrowed;
+        }
+        // Give the peers time to let go of our memory before it is freed, but not for ever.
+        if is_borrowed {
+            let meeting = &mut self.peers.get_mut().meeting;
+            meeting.timeout = meeting.timeout.min(PATIENCE);
+            let _ = meeting.vote("close", Ok(()));
+        }
+    }
+}
+
+/// What `select` assumes when it is asked without a communicator.
+pub(crate) fn presumed_setting(query: &Query) -> Result<Setting> {
+    let platform = settings::platform()?;
+    platform.usable()?;
+    let link = if platform == Platform::Host { Link::Memory } else { Link::Fabric };
+    Ok(Setting {
+        costs: Costs::new(link, query.world, &settings::tuning())?,
+        stage_bytes: Layout::new(platform, query.world.clamp(1, 16), config::DEFAULT_MAX_BYTES)
+            .stage_bytes,
+        multimem: Err("multimem is offered only by a communicator that has checked it".into()),
+    })
+}

@@ -1,0 +1,123 @@
+//! Arrays that the peers can reach, so that collectives on them skip the staging copy.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Communicator;
+use super::sharing::{Allocation, Peers, Region};
+use crate::dtype::Dtype;
+use crate::error::{Result, ensure, error};
+use crate::launch::Array;
+use crate::platform::Stream;
+use crate::platform::abi::{MAX_RANKS, Offer};
+
+#[derive(Default)]
+pub struct Regions {
+    /// By start, then by the number of its registration, which is alike on all ranks.
+    pub by_start: BTreeMap<(u64, u64), Region>,
+    registrations: u64,
+}
+
+impl Regions {
+    fn add(&mut self, region: Region) {
+        self.registrations += 1;
+        self.by_start.insert((region.start, self.registrations), region);
+    }
+
+    /// The array at each rank's addresses. Where regions overlap, only the last to start is tried.
+    fn locate(&self, array: &Array) -> Option<impl Iterator<Item = u64> + use<'_>> {
+        let (_, region) = self.by_start.range(..=(array.address, u64::MAX)).next_back()?;
+        let offset = array.address - region.start;
+        let at_peers = region.at_peers.as_ref().filter(|_| offset + array.bytes <= region.bytes)?;
+        Some(at_peers.iter().map(move |start| start + offset))
+    }
+
+    pub fn offers(&self, input: Option<&Array>, output: Option<&Array>) -> [Offer; MAX_RANKS] {
+        let mut offers = [Offer::default(); MAX_RANKS];
+        let located = |array: Option<&Array>| {
+            array.and_then(|array| self.locate(array)).into_iter().flatten()
+        };
+        offers.iter_mut().zip(located(input)).for_each(|(offer, address)| offer.input = address);
+        offers.iter_mut().zip(located(output)).for_each(|(offer, address)| offer.output = address);
+        offers
+    }
+}
+
+impl Communicator {
+    fn add_region(
+        &self,
+        share: impl FnOnce(&mut Peers) -> Result<Region>,
+    ) -> Result<Option<Arc<Allocation>>> {
+        self.check()?;
+        let mut peers = self.peers.lock();
+        let region = share(&mut peers)?;
+        let allocation = region.allocation.clone();
+        self.regions.write().add(region);
+        Ok(allocation)
+    }
+
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Allocation>> {
+        let checked = || {
+            ensure!(
+                bytes <= crate::algorithm::MAX_MESSAGE_BYTES,
+                InvalidArgument,
+                "{bytes} bytes are over the limit of 256 GiB"
+            );
+            Ok(bytes.max(1))
+        };
+        let made =
+            self.add_region(|peers| Ok(peers.allocate("allocate a buffer", checked())?.0))?;
+        Ok(made.expect("it was allocated"))
+    }
+
+    /// Lets the peers reach `bytes` at `address`. All ranks call it together.
+    ///
+    /// # Safety
+    /// The memory stays valid until it is unregistered or the communicator is dropped.
+    pub unsafe fn register(&self, address: u64, bytes: u64) -> Result<()> {
+        let array = Array::checked(
+            self.device(),
+            "the array",
+            address,
+            bytes,
+            Dtype::U8,
+            Stream::default(),
+        );
+        self.add_region(|peers| peers.register(array.map(|array| (array.address, array.bytes))))
+            .map(drop)
+    }
+
+    /// Like [`register`](Self::register), for one array from each rank that the host has mapped here.
+    ///
+    /// # Safety
+    /// As there, and for every one of `addresses`.
+    pub unsafe fn register_mapped(&self, addresses: &[u64], bytes: u64) -> Result<()> {
+        let checked =
+            super::create::check_mapped(self.device(), addresses, self.world_size(), bytes);
+        self.add_region(|peers| peers.adopt(checked, bytes)).map(drop)
+    }
+
+    /// Ends the sharing of the array or buffer that starts at `address`, once the device is idle. All
+    /// ranks call it together, on what they shared together. Graphs that use the array must not be
+    /// replayed afterwards.
+    pub fn unregister(&self, address: u64) -> Result<()> {
+        let mut peers = self.peers.lock();
+        let found = self
+            .regions
+            .read()
+            .by_start
+            .range((address, 0)..=(address, u64::MAX))
+            .next_back()
+            .map(|(key, _)| key.1);
+        let number =
+            found.ok_or_else(|| error!(InvalidArgument, "nothing is registered at {address:#x}"));
+        let number = peers.meeting.agree(
+            "unregister the same array, by the order of registration",
+            self.device().synchronize().and(number),
+        )?;
+        let mut region =
+            self.regions.write().by_start.remove(&(address, number)).expect("it was just found");
+        region.imports.clear();
+        peers.meeting.vote("unmap the peers' memory", Ok(()))
+    }
+}

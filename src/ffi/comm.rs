@@ -1,0 +1,348 @@
+//! Creating, asking and closing a communicator.
+
+use std::ffi::{c_char, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::arguments::{narrow, out, sized, slice, text};
+use super::handles::Handles;
+use super::queries::{answer, lend_verdicts, r4d_keyword, r4d_verdict, read_keywords};
+use super::status::{R4D_OK, guard, r4d_status};
+use crate::comm::{Adopted, Allocation, Communicator, Config, Place};
+use crate::error::{Result, ensure, error};
+use crate::platform::abi::MAX_RANKS;
+use crate::platform::{Link, Platform};
+use crate::select;
+
+/// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
+pub struct r4d_comm;
+
+/// Memory from `r4d_comm_alloc`.
+pub struct r4d_buffer;
+
+pub static COMMUNICATORS: Handles<r4d_comm, Communicator> = Handles::new("communicator");
+static BUFFERS: Handles<r4d_buffer, Allocation> = Handles::new("buffer");
+
+/// Zero or null in any field after `world_size` means its default. All ranks give the same values,
+/// except for `rank`, the GPU and `timeout_ms`.
+#[repr(C)]
+pub struct r4d_config {
+    /// `sizeof(r4d_config)`.
+    pub struct_size: u64,
+    pub rank: i64,
+    pub world_size: i64,
+    /// "cpu", "cuda:N", or by default "cuda": the thread's current GPU.
+    pub device: *const c_char,
+    /// Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
+    pub max_bytes: u64,
+    /// The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes.
+    pub timeout_ms: u64,
+    /// 1 also allows sums in the switch's own order.
+    pub inexact: i64,
+    /// Changes to the cost model, such as "link=pcie, flag_gbps=25"; by default `R4D_TUNING`.
+    pub tuning: *const c_char,
+}
+
+/// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
+#[repr(C)]
+pub struct r4d_info {
+    pub struct_size: u64,
+    pub rank: i64,
+    pub world_size: i64,
+    /// The GPU's ordinal, or -1 on the CPU.
+    pub device: i64,
+    pub workspace_bytes: u64,
+    /// The link that the cost model assumes: "shared", "nvlink", "pcie" or "cpu". It is static.
+    pub link: *const c_char,
+    /// 1 if the multimem kernels gave the known answers.
+    pub multimem: i64,
+}
+
+/// The host's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
+/// returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
+pub type r4d_exchange = Option<
+    unsafe extern "C" fn(
+        user: *mut c_void,
+        mine: *const c_void,
+        bytes: u64,
+        all: *mut c_void,
+    ) -> r4d_status,
+>;
+
+/// # Safety
+/// The header's contract.
+unsafe fn read_config(config: *const r4d_config) -> Result<Config> {
+    // SAFETY: the caller vouches for the struct and its strings.
+    let (given, optional) =
+        unsafe { (sized("config", config)?, |pointer: *const c_char| text("", pointer).ok()) };
+    let device = optional(given.device).map_or(Ok(Place::Gpu(None)), |name| name.parse())?;
+    let mut config =
+        Config::new(narrow("rank", given.rank)?, narrow("world_size", given.world_size)?, device);
+    if given.max_bytes != 0 {
+        config.max_bytes = given.max_bytes;
+    }
+    config.timeout = (given.timeout_ms != 0).then(|| Duration::from_millis(given.timeout_ms));
+    config.exact = given.inexact == 0;
+    config.tuning = optional(given.tuning).map(String::from);
+    Ok(config)
+}
+
+/// # Safety
+/// The header's contract.
+unsafe fn create(
+    config: *const r4d_config,
+    comm: *mut *mut r4d_comm,
+    make: impl FnOnce(&Config) -> Result<Communicator>,
+) -> r4d_status {
+    guard(|| {
+        // SAFETY: the caller vouches for both.
+        let (comm, config) =
+            unsafe { (out("comm", comm)?.write(ptr::null_mut()), read_config(config)?) };
+        *comm = COMMUNICATORS.add(Arc::new(make(&config)?));
+        Ok(())
+    })
+}
+
+/// # Safety
+/// The header's contract.
+unsafe fn addresses(pointers: *const *mut c_void, count: u32) -> Result<Vec<u64>> {
+    // SAFETY: the caller vouches for the array.
+    let pointers =
+        unsafe { slice("the list of buffers", pointers, count.into(), MAX_RANKS as u64) }?;
+    Ok(pointers.iter().map(|&pointer| pointer as u64).collect())
+}
+
+/// Creates a communicator, for `r4d_comm_close` to close. All ranks call together, with the same
+/// `rendezvous`: any text, which holds for this user on this machine.
+///
+/// The ranks agree on their settings, prove peer access, and check each kernel on known answers.
+/// Either all succeed, or all get the same error by the deadline.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_create(
+    config: *const r4d_config,
+    rendezvous: *const c_char,
+    comm: *mut *mut r4d_comm,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    unsafe {
+        create(config, comm, |config| {
+            Communicator::rendezvous(config, &text("rendezvous", rendezvous)?)
+        })
+    }
+}
+
+/// Like `r4d_comm_create`, but the ranks find each other through the host's all-gather. Ranks on
+/// different machines all get `R4D_UNSUPPORTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_create_by_exchange(
+    config: *const r4d_config,
+    exchange: r4d_exchange,
+    user: *mut c_void,
+    comm: *mut *mut r4d_comm,
+) -> r4d_status {
+    let make = |config: &Config| {
+        let exchange = exchange.ok_or_else(|| error!(InvalidArgument, "exchange is null"))?;
+        Communicator::exchange(config, &mut |mine| {
+            let mut all = vec![0u8; mine.len() * config.world_size as usize];
+            // SAFETY: the header's contract; `all` has room for every rank's bytes.
+            let status = unsafe {
+                exchange(user, mine.as_ptr().cast(), mine.len() as u64, all.as_mut_ptr().cast())
+            };
+            ensure!(
+                status == R4D_OK,
+                PeerFailed,
+                "the host's exchange failed with status {status}"
+            );
+            Ok(all)
+        })
+    };
+    // SAFETY: the header's contract.
+    unsafe { create(config, comm, make) }
+}
+
+/// Like `r4d_comm_create`, but the ranks meet through buffers that the host has mapped, which then
+/// serve as the workspace until the communicator is closed.
+///
+/// `buffers` lists every rank's, at this rank's addresses. Each has `bytes`, at least what
+/// `r4d_workspace_bytes` gives, is aligned to 16, and is zeroed before any rank calls. `multicast` is
+/// their multicast address, or null. Buffers that overlap give `R4D_UNSUPPORTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_create_on_buffers(
+    config: *const r4d_config,
+    buffers: *const *mut c_void,
+    bytes: u64,
+    multicast: *mut c_void,
+    comm: *mut *mut r4d_comm,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    unsafe {
+        create(config, comm, |config| {
+            config.workspace_bytes()?;
+            let buffers = &addresses(buffers, config.world_size)?;
+            Communicator::adopt(config, Adopted { buffers, bytes, multicast: multicast as u64 })
+        })
+    }
+}
+
+/// The size of each rank's workspace under `config`. Touches no driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_workspace_bytes(
+    config: *const r4d_config,
+    bytes: *mut u64,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        out("bytes", bytes)?.write(read_config(config)?.workspace_bytes()?);
+        Ok(())
+    })
+}
+
+/// Closes a communicator; null does nothing. It waits for the device, and so for a kernel that is
+/// waiting for a peer: call `r4d_comm_abort` first if the peers may never come. Graphs that hold its
+/// kernels must not be replayed afterwards. Other uses of the handle give `R4D_INVALID_ARGUMENT`.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_comm_close(comm: *mut r4d_comm) -> r4d_status {
+    guard(|| COMMUNICATORS.remove(comm))
+}
+
+/// The sticky error, if a kernel that has run has failed. It does not synchronise. After such an
+/// error outputs are poisoned and every collective fails; close the communicator, and make another.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_comm_check(comm: *mut r4d_comm) -> r4d_status {
+    guard(|| COMMUNICATORS.get(comm)?.check())
+}
+
+/// Ends this rank's waits with `R4D_ABORTED`, and its peers' with `R4D_PEER_FAILED`, for good.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_comm_abort(comm: *mut r4d_comm) -> r4d_status {
+    guard(|| COMMUNICATORS.get(comm).map(|comm| comm.abort()))
+}
+
+/// Fills in `info`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        let (comm, struct_size) =
+            (COMMUNICATORS.get(comm)?, unsafe { sized("info", info) }?.struct_size);
+        let link = match comm.setting().costs.link {
+            Link::Shared => c"shared",
+            Link::Fabric => c"nvlink",
+            Link::Pcie => c"pcie",
+            Link::Memory => c"cpu",
+        };
+        let device = comm.device();
+        let facts = r4d_info {
+            struct_size,
+            rank: comm.rank().into(),
+            world_size: comm.world_size().into(),
+            device: if device.platform() == Platform::Host { -1 } else { device.ordinal() },
+            workspace_bytes: comm.workspace_bytes(),
+            link: link.as_ptr(),
+            multimem: comm.setting().multimem.is_ok().into(),
+        };
+        // SAFETY: it is at least as long as ours.
+        unsafe { info.write(facts) };
+        Ok(())
+    })
+}
+
+/// `r4d_select` for this group, with the same answer on all ranks. `world_size` and `exact` default
+/// to the group's. It declines where the fallback should be faster, but a direct call still runs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_select(
+    comm: *mut r4d_comm,
+    op: *const c_char,
+    keywords: *const r4d_keyword,
+    keyword_count: u64,
+    name: *mut *const c_char,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let comm = COMMUNICATORS.get(comm)?;
+        answer(op, keywords, keyword_count, name, |op, keywords| {
+            select::select(op, &comm.query(keywords), |_| Ok(comm.setting().clone()))
+        })
+    })
+}
+
+/// `r4d_explain` for this group.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_explain(
+    comm: *mut r4d_comm,
+    op: *const c_char,
+    keywords: *const r4d_keyword,
+    keyword_count: u64,
+    rows: *mut *const *const r4d_verdict,
+    count: *mut u64,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let comm = COMMUNICATORS.get(comm)?;
+        let (op, query) = (text("op", op)?, comm.query(&read_keywords(keywords, keyword_count)?));
+        lend_verdicts(&select::explain(&op, &query, |_| Ok(comm.setting().clone())), rows, count)
+    })
+}
+
+/// Allocates zeroed memory on which collectives skip the staging copy. All ranks call together.
+/// `*pointer` is valid until `r4d_buffer_free(*buffer)`, even after the communicator has closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_alloc(
+    comm: *mut r4d_comm,
+    bytes: u64,
+    pointer: *mut *mut c_void,
+    buffer: *mut *mut r4d_buffer,
+) -> r4d_status {
+    guard(|| {
+        // SAFETY: the header's contract.
+        let (pointer, buffer) = unsafe { (out("pointer", pointer)?, out("buffer", buffer)?) };
+        let allocation = COMMUNICATORS.get(comm)?.allocate(bytes)?;
+        pointer.write(allocation.address() as *mut c_void);
+        buffer.write(BUFFERS.add(allocation));
+        Ok(())
+    })
+}
+
+/// Gives up a buffer; null does nothing. Ranks need not call together. Its memory is released once it
+/// has also been unregistered, or its communicator closed.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_buffer_free(buffer: *mut r4d_buffer) -> r4d_status {
+    guard(|| BUFFERS.remove(buffer))
+}
+
+/// Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
+/// communicator closed. All ranks call together. Collectives within such arrays skip the staging
+/// copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_register(
+    comm: *mut r4d_comm,
+    pointer: *mut c_void,
+    bytes: u64,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe { COMMUNICATORS.get(comm)?.register(pointer as u64, bytes) })
+}
+
+/// Like `r4d_comm_register`, for arrays that the host has mapped already: `pointers` lists every
+/// rank's, at this rank's addresses.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_comm_register_mapped(
+    comm: *mut r4d_comm,
+    pointers: *const *mut c_void,
+    bytes: u64,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe {
+        let comm = COMMUNICATORS.get(comm)?;
+        comm.register_mapped(&addresses(pointers, comm.world_size())?, bytes)
+    })
+}
+
+/// Ends the sharing of the array or buffer that starts at `pointer`, once the device is idle. All
+/// ranks call together, on what they shared together. Graphs that use the array must not be replayed
+/// afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn r4d_comm_unregister(comm: *mut r4d_comm, pointer: *mut c_void) -> r4d_status {
+    guard(|| COMMUNICATORS.get(comm)?.unregister(pointer as u64))
+}

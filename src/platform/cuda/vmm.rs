@@ -1,0 +1,144 @@
+//! The driver's virtual-memory calls: memory that travels as a file descriptor.
+
+use std::ffi::c_void;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as DESCRIPTORS,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as VIRTUAL_MEMORY,
+};
+use cudarc::driver::sys::{self, CUmemAllocationHandleType};
+
+use super::Gpu;
+use super::context::Context;
+use super::driver::{self, call};
+use crate::error::{Attempt, Result};
+use crate::platform::Memory;
+
+pub const AS_DESCRIPTOR: CUmemAllocationHandleType =
+    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+pub fn is_supported(device: sys::CUdevice) -> bool {
+    [VIRTUAL_MEMORY, DESCRIPTORS]
+        .into_iter()
+        .all(|which| driver::attribute(device, which).is_ok_and(|has| has != 0))
+}
+
+fn location(gpu: &Gpu) -> sys::CUmemLocation {
+    sys::CUmemLocation {
+        type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+        id: gpu.device,
+    }
+}
+
+fn properties(gpu: &Gpu) -> sys::CUmemAllocationProp {
+    sys::CUmemAllocationProp {
+        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: AS_DESCRIPTOR,
+        location: location(gpu),
+        win32HandleMetaData: std::ptr::null_mut(),
+        // SAFETY: they are integers, and zero asks for nothing.
+        allocFlags: unsafe { std::mem::zeroed() },
+    }
+}
+
+/// The size of the allocation that holds `bytes`.
+pub fn rounded(gpu: &Gpu, bytes: u64) -> Result<usize> {
+    let (mut unit, least) =
+        (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    // SAFETY: the pointers are to locals.
+    unsafe { call!(cuMemGetAllocationGranularity(&mut unit, &properties(gpu), least)) }?;
+    Ok((bytes as usize).next_multiple_of(unit))
+}
+
+/// A reference to physical memory, or to a multicast object.
+pub struct Handle {
+    pub context: Context,
+    pub raw: sys::CUmemGenericAllocationHandle,
+}
+
+impl Handle {
+    pub fn allocate(gpu: &Gpu, bytes: u64) -> Result<Self> {
+        let (_entered, mut raw) = (gpu.context.enter()?, 0);
+        let size = rounded(gpu, bytes)?;
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMemCreate(&mut raw, size, &properties(gpu), 0)) }?;
+        Ok(Self { context: gpu.context, raw })
+    }
+
+    pub fn import(context: Context, descriptor: BorrowedFd) -> Result<Self> {
+        let (_entered, mut raw) = (context.enter()?, 0);
+        let number = descriptor.as_raw_fd() as usize as *mut c_void;
+        // SAFETY: the driver takes the descriptor's number in place of a pointer, and leaves it open.
+        unsafe { call!(cuMemImportFromShareableHandle(&mut raw, number, AS_DESCRIPTOR)) }?;
+        Ok(Self { context, raw })
+    }
+
+    pub fn export(&self) -> Result<OwnedFd> {
+        let (_entered, mut number) = (self.context.enter()?, -1);
+        // SAFETY: the driver writes a new descriptor, which is then ours.
+        let descriptor = unsafe {
+            call!(cuMemExportToShareableHandle(
+                (&raw mut number).cast(),
+                self.raw,
+                AS_DESCRIPTOR,
+                0
+            ))?;
+            OwnedFd::from_raw_fd(number)
+        };
+        rustix::io::fcntl_setfd(&descriptor, rustix::io::FdFlags::CLOEXEC)
+            .attempting("keep a descriptor private")?;
+        Ok(descriptor)
+    }
+
+    /// The mapping holds a reference of its own. Granting `gpu` access is all the peer access it needs.
+    pub fn map(&self, gpu: &Gpu, bytes: u64) -> Result<Mapping> {
+        let _entered = gpu.context.enter()?;
+        let (size, mut address) = (rounded(gpu, bytes)?, 0);
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: location(gpu), flags };
+        // SAFETY: the pointers are to locals, and the range is one that we have just reserved.
+        unsafe {
+            call!(cuMemAddressReserve(&mut address, size, 0, 0, 0))?;
+            let mapping = Mapping { context: gpu.context, address, size };
+            call!(cuMemMap(address, size, 0, self.raw, 0))?;
+            call!(cuMemSetAccess(address, size, &access, 1))?;
+            Ok(mapping)
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the reference is ours.
+            let _ = unsafe { call!(cuMemRelease(self.raw)) };
+        }
+    }
+}
+
+pub struct Mapping {
+    context: Context,
+    address: u64,
+    size: usize,
+}
+
+impl Memory for Mapping {
+    fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the range is ours. If nothing was mapped there, the first call only fails.
+            let _ = unsafe {
+                (
+                    call!(cuMemUnmap(self.address, self.size)),
+                    call!(cuMemAddressFree(self.address, self.size)),
+                )
+            };
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The cost model: a latency, plus bytes on the wire over a bandwidth. `docs/kernels.md` says where
+//! its figures come from.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Query, Setting};
+use crate::algorithm::{Algorithm, Op, Protocol};
+use crate::error::{Result, error};
+use crate::platform::Link;
+
+/// Microseconds, and gigabytes a second for one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Costs {
+    pub link: Link,
+    /// A Lamport launch, and the bandwidth that is left beside its polling and clearing.
+    lamport_us: f64,
+    lamport_gbps: f64,
+    /// A flag launch with one meeting, and each further meeting that it must wait out.
+    flag_us: f64,
+    meet_us: f64,
+    flag_gbps: f64,
+    /// Reading the operands of a reduction.
+    local_gbps: f64,
+    /// NCCL or RCCL at two ranks.
+    fallback_us: f64,
+    fallback_gbps: f64,
+}
+
+impl Costs {
+    fn of(link: Link, world: u64) -> Self {
+        // Ranks on one GPU, or one memory bus, divide its bandwidth.
+        let each = |gbps: f64| gbps / world.max(1) as f64;
+        let figures = match link {
+            Link::Shared => {
+                [1.8, each(1300.0), 3.0, 1.3, each(2200.0), each(6000.0), 5.0, each(300.0)]
+            }
+            Link::Fabric => [2.5, 220.0, 4.5, 2.0, 330.0, 2000.0, 6.8, 350.0],
+            Link::Pcie => [3.5, 32.0, 5.0, 3.0, 43.0, 600.0, 20.0, 35.0],
+            Link::Memory => [0.3, 1.5, 0.8, 0.5, 8.0, 10.0, f64::INFINITY, 1.0],
+        };
+        let [
+            lamport_us,
+            lamport_gbps,
+            flag_us,
+            meet_us,
+            flag_gbps,
+            local_gbps,
+            fallback_us,
+            fallback_gbps,
+        ] = figures;
+        Self {
+            link,
+            lamport_us,
+            lamport_gbps,
+            flag_us,
+            meet_us,
+            flag_gbps,
+            local_gbps,
+            fallback_us,
+            fallback_gbps,
+        }
+    }
+
+    /// The figures for `link`, changed by a text such as `link=pcie, flag_gbps=25`.
+    pub fn new(link: Link, world: u64, tuning: &str) -> Result<Self> {
+        let words = tuning.to_lowercase().replace(['=', ',', ';', ':'], " ");
+        let words: Vec<&str> = words.split_whitespace().collect();
+        let refuse = |why: String| {
+            error!(
+                InvalidArgument,
+                "the tuning {tuning:?} (R4D_TUNING, or the communicator's) {why}"
+            )
+        };
+        let link = match words.chunks(2).rfind(|pair| pair[0] == "link") {
+            None => link,
+            Some([_, "shared"]) => Link::Shared,
+            Some([_, "nvlink" | "xgmi"]) => Link::Fabric,
+            Some([_, "pcie"]) => Link::Pcie,
+            Some([_, "cpu"]) => Link::Memory,
+            Some(_) => {
+                return Err(refuse("needs a link of shared, nvlink, xgmi, pcie or cpu".into()));
+            }
+        };
+        let mut costs = Self::of(link, world);
+        for pair in words.chunks(2).filter(|pair| pair[0] != "link") {
+            let figure = match pair[0] {
+                "lamport_us" => &mut costs.lamport_us,
+                "lamport_gbps" => &mut costs.lamport_gbps,
+                "flag_us" => &mut costs.flag_us,
+                "meet_us" => &mut costs.meet_us,
+                "flag_gbps" => &mut costs.flag_gbps,
+                "local_gbps" => &mut costs.local_gbps,
+                "fallback_us" => &mut costs.fallback_us,
+                "fallback_gbps" => &mut costs.fallback_gbps,
+                other => {
+                    return Err(refuse(format!(
+                        "names {other:?}, which is no figure of the cost model"
+                    )));
+                }
+            };
+            let number =
+                pair.get(1).and_then(|word| word.parse().ok()).filter(|number| *number > 0.0);
+            *figure = number
+                .ok_or_else(|| refuse(format!("needs a number above zero for {}", pair[0])))?;
+        }
+        Ok(costs)
+    }
+}
+
+fn microseconds(bytes: f64, gbps: f64) -> f64 {
+    bytes / (gbps * 1e3)
+}
+
+pub fn of(algorithm: Algorithm, query: &Query, setting: &Setting) -> f64 {
+    use Algorithm::*;
+    let (costs, n, w) = (&setting.costs, query.bytes() as f64, query.world as f64);
+    // Bytes in the part that a launch cuts up, on a rank's wire, and read for sums. Where multicast
+    // makes the two directions differ, the wire has their mean.
+    let (part, wire, summed) = match algorithm {
+        AllreduceLamport | AllreduceFlag => (n, (w - 1.0) * n, w * n),
+        AllreduceTwoshot => (n, 2.0 * (w - 1.0) / w * n, n),
+        AllreduceMultimem => (n, n + n / w, n),
+        ReduceScatterLamport | ReduceScatterDirect => (n / w, n - n / w, n),
+        ReduceScatterMultimem => (n / w, (n + n / w) / 2.0, n),
+        AllGatherLamport | AllGatherDirect | BroadcastChunked | Agree => (n, (w - 1.0) * n, 0.0),
+        AllGatherLamportMultimem => (n, (w + 1.0) / 2.0 * n, 0.0),
+    };
+    let (latency, gbps) = match algorithm.protocol() {
+        Protocol::Lamport => (
+            (part / setting.stage_bytes as f64).ceil().max(1.0) * costs.lamport_us,
+            costs.lamport_gbps,
+        ),
+        Protocol::OneTile => (costs.flag_us, costs.flag_gbps),
+        Protocol::TilePerRank => (costs.flag_us + costs.meet_us, costs.flag_gbps),
+    };
+    latency + microseconds(wire, gbps) + microseconds(summed, costs.local_gbps)
+}
+
+/// A ring, whose latency grows by a quarter with each rank.
+pub fn of_fallback(op: Op, query: &Query, costs: &Costs) -> f64 {
+    let (n, w) = (query.bytes() as f64, query.world as f64);
+    let (wire, summed) = match op {
+        Op::Allreduce => (2.0 * (w - 1.0) / w * n, n),
+        Op::ReduceScatter => (n - n / w, n),
+        Op::AllGather => ((w - 1.0) * n, 0.0),
+        Op::Broadcast => (n, 0.0),
+    };
+    costs.fallback_us * (w + 2.0) / 4.0
+        + microseconds(wire, costs.fallback_gbps)
+        + microseconds(summed, costs.local_gbps)
+}
