@@ -11,17 +11,19 @@ NVCC ?= $(firstword $(wildcard $(addsuffix /bin/nvcc,$(CUDA_HOME))) $(shell comm
 export NVCC
 NEEDS_NVCC := $(filter $(FETCHED_NVCC),$(NVCC))
 
+NCCL := .tools/nccl/nvidia/nccl/lib/libnccl.so.2
 BENCHES := $(patsubst benches/%.cu,build/bench_%,$(wildcard benches/*.cu))
-C_FILES = $(shell find kernels benches ffi-examples tests -name '*.h' -o -name '*.c' -o \
-	-name '*.cpp' -o -name '*.cu' | grep -v kernels/abi.h)
+C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
+	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h)
 
 .PHONY: library demo test bench prebuilt lint format headers clean
 .DELETE_ON_ERROR:
 
 library: $(NEEDS_NVCC)
 	cargo build --release --locked
-	install -D $(TARGET)/release/libr4d.so build/r4d.so
-	install $(TARGET)/release/libr4d.so python/r4d/r4d.so
+	install -CD $(TARGET)/release/libr4d.so build/r4d.so
+	ln -sf r4d.so build/libr4d.so.1
+	install -C $(TARGET)/release/libr4d.so python/r4d/r4d.so
 
 demo: library
 	PYTHONPATH=python $(PYTHON) -m r4d demo
@@ -30,8 +32,8 @@ test: prebuilt $(VENV)/test
 	cargo test --release --locked --workspace
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
 
-bench: prebuilt
-	benches/run
+bench: prebuilt $(NCCL)
+	LD_LIBRARY_PATH="$(abspath $(dir $(NCCL))):$$LD_LIBRARY_PATH" benches/run
 
 # All that tests/run-gpu-suite needs.
 prebuilt: library $(BENCHES)
@@ -40,6 +42,8 @@ build/bench_%: benches/%.cu $(wildcard benches/*.h) include/r4d.h | library
 	"$(NVCC)" -O3 -std=c++17 -Iinclude -gencode=arch=compute_80,code=sm_80 \
 		-gencode=arch=compute_90,code=[sm_90,compute_90] -L"$(dir $(NVCC))../lib" $< -o $@ \
 		-ldl -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
+
+include packaging/install.mk
 
 lint: $(NEEDS_NVCC) $(VENV)/lint
 	cargo fmt --all --check
@@ -73,3 +77,6 @@ $(VENV)/test $(VENV)/lint: pyproject.toml | $(VENV)/bin/pip
 $(FETCHED_NVCC): | $(VENV)/bin/pip
 	$(PIP) install --target .tools/cuda 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]==13.0.2' \
 		nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
+
+$(NCCL): | $(VENV)/bin/pip
+	$(PIP) install --target .tools/nccl nvidia-nccl-cu13==2.30.7

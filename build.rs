@@ -12,6 +12,8 @@ const PTX_ARCHITECTURE: u32 = 90;
 
 fn main() {
     println!("cargo::rerun-if-changed=kernels");
+    // The number changes only if the ABI ever breaks, which it must not.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libr4d.so.1");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let mut sources: Vec<PathBuf> = fs::read_dir("kernels")
         .expect("kernels/ is readable")
@@ -73,20 +75,29 @@ fn build_host(sources: &[PathBuf]) {
 
 /// Returns the Rust source that describes and embeds the fatbins.
 fn build_cuda(nvcc: Option<Nvcc>, sources: &[PathBuf], out: &Path) -> String {
-    let mut images = String::new();
+    let (mut statics, mut images) = (String::new(), String::new());
     let (mut toolkit, mut architectures) = (0, Vec::new());
     if let Some(nvcc) = nvcc {
         (toolkit, architectures) = (nvcc.version(), nvcc.architectures());
         let stem = |source: &PathBuf| source.file_stem().expect("a file").display().to_string();
         let fatbin = |source| out.join(stem(source) + ".fatbin");
         sources.par_iter().for_each(|source| nvcc.compile(source, &architectures, &fatbin(source)));
-        for source in sources {
+        for (index, source) in sources.iter().enumerate() {
             let (name, path) = (stem(source), fatbin(source));
-            write!(images, "({name:?}, &Aligned(*include_bytes!({path:?}))),").unwrap();
+            let length = fs::metadata(&path).expect("nvcc wrote it").len();
+            // In this section, cuobjdump and the profilers find the code.
+            writeln!(
+                statics,
+                "#[unsafe(link_section = \".nv_fatbin\")]
+                 static IMAGE_{index}: Aligned<[u8; {length}]> = Aligned(*include_bytes!({path:?}));"
+            )
+            .unwrap();
+            write!(images, "({name:?}, &IMAGE_{index}),").unwrap();
         }
     }
     format!(
-        "const TOOLKIT: i32 = {toolkit};
+        "{statics}
+         const TOOLKIT: i32 = {toolkit};
          const ARCHITECTURES: &[i32] = &{architectures:?};
          const PTX_ARCHITECTURE: i32 = {PTX_ARCHITECTURE};
          static IMAGES: &[(&str, &Aligned<[u8]>)] = &[{images}];"

@@ -72,10 +72,6 @@ void time_sizes(const Rank& me, const BareHost& host, const char* name, int dtyp
     };
     const double ours =
         timed("r4d", [&] { host.all_reduce(job.inputs[me.rank], job.output, numel, dtype, hint); });
-    if (getenv("OURS")) {
-      if (me.rank == 0) printf("%s%6.2f ", bytes == 1024 ? name : "", ours);
-      continue;
-    }  // TUNE
     const double push = best("flag-push", flag_push<T, kWorld>),
                  floor = best("floor", local_sum<T, kWorld>);
     if (me.rank == 0) {
@@ -135,7 +131,6 @@ void run(const Rank& me) {
     puts("dtype       KiB       r4d flag-push     floor flag-push/r4d");
   }
   time_sizes<__nv_bfloat16, kWorld>(me, host, "bf16", R4D_DTYPE_BF16);
-  if (getenv("OURS")) return;  // TUNE
   time_sizes<float, kWorld>(me, host, "fp32", R4D_DTYPE_FP32);
   time_launch(me, host);
   R4D(r4d_ar_check(host.flags[me.rank]));

@@ -62,7 +62,7 @@ inline double median(std::vector<double> samples) {
 // `out` is poisoned before each sample, so that a check afterwards is of the timed work.
 template <class Call>
 double time_in_graph(const Rank& me, void* out, size_t out_bytes, Call call) {
-  const int calls = out_bytes > (2 << 20) ? 20 : 200, replays = 4, samples = 7;
+  const int calls = out_bytes > (256 << 10) ? 40 : 200, replays = 4, samples = 7;
   cudaGraph_t graph;
   cudaGraphExec_t runnable;
   cudaEvent_t start, end;

@@ -1,4 +1,4 @@
-// The ranks compare their terms, which also makes it a barrier. One thread runs it.
+// The ranks compare their terms, which also makes it a barrier. One block runs it.
 //
 // If every host waits for the outcome, they all stop at the same place, and the group stays usable.
 // Otherwise some host has already queued work on the wrong terms, and only a fault can stop that.
@@ -9,37 +9,39 @@ namespace r4d {
 
 R4D_FN void agree(const Launch& launch) {
   constexpr u32 kPacks = sizeof(Terms) / PACK_BYTES;
-  struct Packed {
-    Pack at[kPacks];
+  const Terms& terms = launch.terms;
+  const auto mine = [&](u32 i) {
+    const u64 flags = u64{terms.stops} << 32 | terms.listens;
+    return Halves{i ? terms.words[2 * i - 1] : flags, terms.words[2 * i]};
   };
-  const Terms& mine = launch.terms;
+  R4D_SHARED Outcome outcomes[kPacks];
 
   await_predecessor();
   Round<kAnyWorld> round(launch);
   Lamport<kAnyWorld> channel(round);
-  R4D_UNROLL
-  for (u32 i = 0; i < kPacks; ++i) channel.send_to_all(i, bit_cast<Packed>(mine).at[i]);
+  for (u32 i = thread(); i < kPacks; i += threads())
+    channel.send_to_all(i, bit_cast<Pack>(mine(i)));
   round.advance();
 
-  Outcome outcome{mine.listens != 0, 0, 0, 0};
-  const auto compare = [&](u32 peer, u32 word, u64 theirs) {
-    if (outcome.dissenter || theirs == mine.words[word]) return;
-    outcome.dissenter = peer + 1;
-    outcome.word = word;
-  };
-  R4D_ROLLED
-  for (u32 i = 0; i < kPacks; ++i) {
+  for (u32 i = thread(); i < kPacks; i += threads()) {
+    Outcome outcome{terms.listens != 0, 0, 0, 0};
     channel.receive(i, [&](u32 peer, Pack pack) {
-      compare(peer, 2 * i, bit_cast<Halves>(pack).high);
-      if (i > 0) return compare(peer, 2 * i - 1, bit_cast<Halves>(pack).low);
-      const u32 listens = pack.word[0], stops = pack.word[1];
-      if (!listens) outcome.all_listen = 0;
-      if (stops) outcome.stopper = peer + 1;
+      const Halves theirs = bit_cast<Halves>(pack);
+      if (theirs.high != mine(i).high) outcome.dissenter = peer + 1, outcome.word = 2 * i;
+      if (i > 0 && theirs.low != mine(i).low)
+        outcome.dissenter = peer + 1, outcome.word = 2 * i - 1;
+      if (i == 0 && !pack.word[0]) outcome.all_listen = 0;
+      if (i == 0 && pack.word[1]) outcome.stopper = peer + 1;
     });
+    outcomes[i] = outcome;
   }
-  if (round.failed()) return;
+  if (round.block_failed() || thread() > 0) return;
+
+  Outcome outcome = outcomes[0];
+  for (u32 i = 1; i < kPacks && !outcome.dissenter; ++i)
+    outcome.dissenter = outcomes[i].dissenter, outcome.word = outcomes[i].word;
   if (outcome.dissenter && !outcome.all_listen) round.fail(FAULT_MISMATCH, outcome.dissenter - 1);
-  if (mine.listens)
+  if (terms.listens)
     store_relaxed(&reinterpret_cast<Watch*>(launch.watch)->outcome, bit_cast<u64>(outcome));
 }
 

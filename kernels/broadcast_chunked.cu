@@ -21,8 +21,11 @@ R4D_FN void broadcast_chunked(const Launch& launch) {
       if (!slice.meet()) return false;
       if (!is_root) slice.copy(Tile(slice.incoming(launch.root), own.bytes()), only(own));
     }
-    // When the kernel ends on any rank, the chunk has reached them all.
-    return slice.meet();
+    if (slice.pushes() && !slice.meet()) return false;
+    // When the kernel ends on any rank, the chunk has reached them all. A fault in this last
+    // meeting spoils nothing, since another rank may already have reported the chunk as landed.
+    slice.meet();
+    return true;
   });
 }
 

@@ -111,6 +111,8 @@ R4D_OUTLINED_FN Pack finish(Totals totals, Dtype dtype, int divisor) {
 
 class Fold {
  public:
+  static constexpr bool kIsTuned = false;
+
   R4D_FN void add(const Launch& launch, Pack pack) {
     totals_ = fold_in(totals_, pack, launch.dtype, launch.reduce, first_);
     first_ = false;

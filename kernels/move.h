@@ -25,15 +25,19 @@ R4D_FN auto only(Tile tile) {
 struct Route {
   Tile from[MAX_RANKS], to[MAX_RANKS];
 
+  // Says whether all the tiles are aligned to packs.
   template <class From, class To>
-  R4D_FN void list(From sources, To targets) {
+  R4D_FN bool list(From sources, To targets) {
+    bool is_askew = false;
     sync_block();
     R4D_ROLLED
-    for (u32 k = thread(); k < MAX_RANKS; k += threads()) {
-      if (k < sources.count) from[k] = sources.at(k);
-      if (k < targets.count) to[k] = targets.at(k);
-    }
-    sync_block();
+    for (u32 k = thread(); k < sources.count; k += threads())
+      is_askew |= !(from[k] = sources.at(k)).is_aligned();
+    // From the block's other end, so that the two lists are made at once.
+    R4D_ROLLED
+    for (u32 k = threads() - 1 - thread(); k < targets.count; k += threads())
+      is_askew |= !(to[k] = targets.at(k)).is_aligned();
+    return !any_in_block(is_askew);
   }
 };
 
@@ -44,54 +48,78 @@ struct Verbatim {
   Pack kept{};
 };
 
-// Reduces the sources, in order, into each target. All have one length. A thread has `kRows` packs
-// of `kBatch` sources under way at once.
-template <class Reducer, u32 kRows = 2, u32 kBatch = 4, class From, class To>
-R4D_FN void reduce(const Launch& launch, Route& route, From sources, To targets) {
-  route.list(sources, targets);
-  u32 whole = ~0u;
-  R4D_ROLLED
-  for (u32 k = 0; k < sources.count; ++k) whole = least(whole, route.from[k].whole());
-  R4D_ROLLED
-  for (u32 k = 0; k < targets.count; ++k) whole = least(whole, route.to[k].whole());
+// Calls `visit(row, index)` for this thread's next `kRows` packs from `i` on, as far as `whole`.
+template <u32 kRows, class Visit>
+R4D_FN void each_row(u32 i, u32 whole, Visit visit) {
+  R4D_UNROLL
+  for (u32 row = 0; row < kRows; ++row) {
+    if (row == 0 || i + row * threads() < whole) visit(row, Whole{i + row * threads()});
+  }
+}
 
+template <u32 kRows>
+R4D_FN void store_rows(const Route& route, u32 targets, u32 i, u32 whole, const Pack* results) {
+  R4D_ROLLED
+  for (u32 k = 0; k < targets; ++k) {
+    const Tile target = route.to[k];
+    each_row<kRows>(i, whole, [&](u32 row, Whole at) { target.store(at, results[row]); });
+  }
+}
+
+// The `whole` packs of exactly `kSources` sources, with `kRows` of each under way at once.
+template <class Reducer, u32 kSources, u32 kRows>
+R4D_FN void reduce_few(const Launch& launch, const Route& route, u32 targets, u32 whole) {
   R4D_ROLLED
   for (u32 i = thread(); i < whole; i += kRows * threads()) {
-    const auto each_row = [&](auto visit) {
-      R4D_UNROLL
-      for (u32 row = 0; row < kRows; ++row) {
-        if (row == 0 || i + row * threads() < whole) visit(row, Whole{i + row * threads()});
-      }
-    };
-    Reducer rows[kRows];
-    R4D_ROLLED
-    for (u32 first = 0; first < sources.count; first += kBatch) {
-      const auto each = [&](auto visit) {
-        R4D_UNROLL
-        for (u32 k = 0; k < kBatch; ++k) {
-          if (k == 0 || first + k < sources.count) visit(k);
-        }
-      };
-      Pack got[kBatch][kRows] = {};
-      each([&](u32 k) {
-        const Tile source = route.from[first + k];
-        each_row([&](u32 row, Whole at) { got[k][row] = source.load(at); });
-      });
-      each([&](u32 k) {
-        R4D_UNROLL
-        for (u32 row = 0; row < kRows; ++row) rows[row].add(launch, got[k][row]);
-      });
-    }
-    Pack results[kRows];
+    Pack got[kRows][kSources] = {}, results[kRows];
     R4D_UNROLL
-    for (u32 row = 0; row < kRows; ++row) results[row] = rows[row].result(launch);
-    R4D_ROLLED
-    for (u32 k = 0; k < targets.count; ++k) {
-      const Tile target = route.to[k];
-      each_row([&](u32 row, Whole at) { target.store(at, results[row]); });
+    for (u32 k = 0; k < kSources; ++k) {
+      const Tile source = route.from[k];
+      each_row<kRows>(i, whole, [&](u32 row, Whole at) { got[row][k] = source.load(at); });
     }
+    R4D_UNROLL
+    for (u32 row = 0; row < kRows; ++row) {
+      Reducer total;
+      R4D_UNROLL
+      for (u32 k = 0; k < kSources; ++k) total.add(launch, got[row][k]);
+      results[row] = total.result(launch);
+    }
+    store_rows<kRows>(route, targets, i, whole, results);
   }
+}
 
+// Likewise for any number of sources, a batch of them at once.
+template <class Reducer>
+R4D_FN void reduce_many(const Launch& launch, const Route& route, u32 sources, u32 targets,
+                        u32 whole) {
+  constexpr u32 kBatch = Reducer::kIsTuned ? 8 : 2;
+  R4D_ROLLED
+  for (u32 i = thread(); i < whole; i += threads()) {
+    Reducer total;
+    R4D_ROLLED
+    for (u32 first = 0; first < sources; first += kBatch) {
+      Pack got[kBatch] = {};
+      R4D_UNROLL
+      for (u32 k = 0; k < kBatch; ++k) {
+        if (first + k < sources) got[k] = route.from[first + k].load(Whole{i});
+      }
+      R4D_UNROLL
+      for (u32 k = 0; k < kBatch; ++k) {
+        if (first + k < sources) total.add(launch, got[k]);
+      }
+    }
+    const Pack result = total.result(launch);
+    store_rows<1>(route, targets, i, whole, &result);
+  }
+}
+
+// Reduces the sources, in order, into each target. All have one length. `bulk(whole)` does the
+// packs that are aligned and complete in all of them.
+template <class Reducer, class From, class To, class Bulk>
+R4D_FN void reduce_with(const Launch& launch, Route& route, From sources, To targets, Bulk bulk) {
+  const bool is_aligned = route.list(sources, targets);
+  const u32 whole = is_aligned ? route.from[0].whole() : 0;
+  bulk(whole);
   R4D_ROLLED
   for (u32 i = whole + thread(); i < route.from[0].packs(); i += threads()) {
     Reducer total;
@@ -103,44 +131,64 @@ R4D_FN void reduce(const Launch& launch, Route& route, From sources, To targets)
   }
 }
 
-template <class To>
-R4D_FN void copy(const Launch& launch, Route& route, Tile source, To targets) {
-  reduce<Verbatim, 4, 1>(launch, route, only(source), targets);
+template <class Reducer, class From, class To>
+R4D_FN void reduce(const Launch& launch, Route& route, From sources, To targets) {
+  reduce_with<Reducer>(launch, route, sources, targets, [&](u32 whole) {
+    if constexpr (Reducer::kIsTuned) {
+      if (sources.count == 2) return reduce_few<Reducer, 2, 4>(launch, route, targets.count, whole);
+      if (sources.count == 3) return reduce_few<Reducer, 3, 2>(launch, route, targets.count, whole);
+      if (sources.count == 4) return reduce_few<Reducer, 4, 2>(launch, route, targets.count, whole);
+    }
+    reduce_many<Reducer>(launch, route, sources.count, targets.count, whole);
+  });
 }
 
-// Copies source k to target k. No pair is longer than the first.
+template <class To>
+R4D_FN void copy(const Launch& launch, Route& route, Tile source, To targets) {
+  reduce_with<Verbatim>(launch, route, only(source), targets, [&](u32 whole) {
+    reduce_few<Verbatim, 1, 4>(launch, route, targets.count, whole);
+  });
+}
+
+// Copies source k to target k. No pair is longer than the one before.
 template <class From, class To>
 R4D_FN void copy_each(Route& route, u32 count, From source, To target) {
   constexpr u32 kInFlight = 4;
   if (count == 0) return;
-  route.list(tiles(count, source), tiles(count, target));
-  const auto whole = [&](u32 k) { return least(route.from[k].whole(), route.to[k].whole()); };
+  const bool is_aligned = route.list(tiles(count, source), tiles(count, target));
 
-  // A thread goes through the pairs, then on to its next pack.
-  const u32 end = route.from[0].packs();
+  // As far as the shortest pair goes, a thread takes one pack of each, then its next of each.
+  const u32 whole = is_aligned ? route.from[count - 1].whole() : 0;
   u32 pair = 0, i = thread();
   R4D_ROLLED
-  while (i < end) {
+  while (i < whole) {
     Pack got[kInFlight] = {};
     u32 pairs[kInFlight], at[kInFlight];
     R4D_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      pairs[k] = i < whole(pair) ? pair : count, at[k] = i;
-      if (pairs[k] < count) got[k] = route.from[pair].load(Whole{i});
+      pairs[k] = pair, at[k] = i;
+      if (i < whole) got[k] = route.from[pair].load(Whole{i});
       if (++pair == count) pair = 0, i += threads();
     }
     R4D_UNROLL
     for (u32 k = 0; k < kInFlight; ++k) {
-      if (pairs[k] < count) route.to[pairs[k]].store(Whole{at[k]}, got[k]);
+      if (at[k] < whole) route.to[pairs[k]].store(Whole{at[k]}, got[k]);
     }
   }
+  if (whole == route.from[0].packs()) return;
 
   R4D_ROLLED
   for (pair = 0; pair < count; ++pair) {
+    const Tile from = route.from[pair], to = route.to[pair];
+    const u32 both_whole = least(from.whole(), to.whole());
     R4D_ROLLED
-    for (i = whole(pair) + thread(); i < route.from[pair].packs(); i += threads()) {
-      route.to[pair].store(i, route.from[pair].load(i));
+    for (i = whole + thread(); i < both_whole; i += kInFlight * threads()) {
+      Pack got[kInFlight] = {};
+      each_row<kInFlight>(i, both_whole, [&](u32 row, Whole at) { got[row] = from.load(at); });
+      each_row<kInFlight>(i, both_whole, [&](u32 row, Whole at) { to.store(at, got[row]); });
     }
+    R4D_ROLLED
+    for (i = both_whole + thread(); i < from.packs(); i += threads()) to.store(i, from.load(i));
   }
 }
 

@@ -20,14 +20,9 @@ R4D_FN void sum_in_switch(const Multicast& multicast, u64 place, u32 packs, Put 
   R4D_ROLLED
   for (u32 first = thread(); first < packs; first += kInFlight * threads()) {
     Pack sums[kInFlight] = {};
-    const auto each = [&](auto visit) {
-      R4D_UNROLL
-      for (u32 k = 0; k < kInFlight; ++k) {
-        if (first + k * threads() < packs) visit(k, first + k * threads());
-      }
-    };
-    each([&](u32 k, u32 i) { sums[k] = multicast.sum<Type>(place + i * PACK_BYTES); });
-    each([&](u32 k, u32 i) { put(i, sums[k]); });
+    each_row<kInFlight>(
+        first, packs, [&](u32 k, u32 i) { sums[k] = multicast.sum<Type>(place + i * PACK_BYTES); });
+    each_row<kInFlight>(first, packs, [&](u32 k, u32 i) { put(i, sums[k]); });
   }
 }
 

@@ -19,8 +19,8 @@ R4D_FN void reduce_scatter_multimem(const Launch& launch) {
                             i < output.whole() ? output.store(Whole{i}, sum) : output.store(i, sum);
                           });
     }
-    multicast.fence();
-    return true;
+    // Once this kernel has ended, the host may unbind the scratch that the peers are summing.
+    return meet_across_aliases(multicast, slice);
   });
 }
 

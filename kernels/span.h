@@ -71,10 +71,9 @@ class SpanOf {
 
   R4D_FN u32 bytes() const { return bytes_; }
   R4D_FN u32 packs() const { return (bytes_ + u32{PACK_BYTES - 1}) / u32{PACK_BYTES}; }
+  R4D_FN bool is_aligned() const { return reinterpret_cast<uintptr_t>(start_) % PACK_BYTES == 0; }
   // How many packs, from the first, may be accessed as `Whole`.
-  R4D_FN u32 whole() const {
-    return reinterpret_cast<uintptr_t>(start_) % PACK_BYTES ? 0 : bytes_ / u32{PACK_BYTES};
-  }
+  R4D_FN u32 whole() const { return is_aligned() ? bytes_ / u32{PACK_BYTES} : 0; }
 
   R4D_FN Pack load(Whole i) const { return kCrosses ? load_payload(at(i)) : load_local(at(i)); }
   R4D_FN Pack load(u32 i) const {

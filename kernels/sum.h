@@ -36,6 +36,8 @@ struct Fp32 {
 template <class Type>
 class Sum {
  public:
+  static constexpr bool kIsTuned = true;
+
   // Adding to -0.0 changes no value, whereas 0.0 would turn a sum of -0.0 positive.
   R4D_FN Sum() {
     R4D_UNROLL

@@ -45,5 +45,25 @@ int main(void) {
   REFUSED(r4d_ar_ipc_open(NULL, 16, &pointer), "handle is null");
   REFUSED(r4d_ar_ipc_open(handle, 257, &pointer), "limit is 256");
   REFUSED(r4d_ar_check(NULL), "my_flags");
+
+  r4d_config config = {sizeof config, 0, 1, "cpu", 0, 0, 0, NULL};
+  r4d_comm* comm = NULL;
+  float data[4] = {1, 2, 3, 4};
+  REFUSED(r4d_comm_create(NULL, "c", &comm), "config is null");
+  REFUSED(r4d_comm_create(&config, NULL, &comm), "rendezvous is null");
+  REFUSED(r4d_comm_create_by_exchange(&config, NULL, NULL, &comm), "exchange is null");
+  REFUSED(r4d_comm_create_on_buffers(&config, NULL, 0, NULL, &comm), "is null");
+  REFUSED(r4d_comm_check(NULL), "closed");
+  WORKS(r4d_comm_create(&config, "c_arguments", &comm));
+  REFUSED(r4d_comm_all_reduce(comm, data, data, 4, 10, 0, NULL), "dtype 10");
+  REFUSED(r4d_comm_all_reduce(comm, data, data, 4, R4D_DTYPE_FP32, 5, NULL), "reduction 5");
+  REFUSED(r4d_comm_all_reduce(comm, data, NULL, 4, R4D_DTYPE_FP32, 0, NULL), "out is null");
+  REFUSED(r4d_comm_all_gather(comm, data, data, UINT64_MAX, R4D_DTYPE_FP32, NULL), "limit");
+  WORKS(r4d_comm_broadcast(comm, data, 4, R4D_DTYPE_FP32, 0, NULL, NULL));
+  WORKS(r4d_comm_close(comm));
+  REFUSED(r4d_comm_close(comm), "closed");
+  REFUSED(r4d_comm_barrier(comm, NULL), "closed");
+  config.struct_size = 24;
+  REFUSED(r4d_comm_create(&config, "c", &comm), "struct_size");
   return failures;
 }

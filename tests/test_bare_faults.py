@@ -92,6 +92,8 @@ def disagreement(me):
         call, _ = rig.prepare(*(odd if me.rank == 1 else usual))
         assert isinstance(failure_of(rig, call), r4d.Mismatch)
         start_afresh(rig)
+    rig.slot16 -= 1024 * (me.rank == 1)
+    assert isinstance(failure_of(rig, rig.prepare("bf16", large)[0]), r4d.Mismatch)
 
 
 @worlds

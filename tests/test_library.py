@@ -57,7 +57,7 @@ def test_bad_arguments_from_c(root, tmp_path):
     output(
         "cc", "-std=c99", *STRICT, "-I", root / "include", source, r4d.library_path(), "-o", program
     )
-    assert output(program, R4D_PLATFORM="host") == ""
+    assert output(program, R4D_PLATFORM="host", LD_PRELOAD=r4d.library_path()) == ""
 
 
 def test_the_c_example(root, tmp_path):

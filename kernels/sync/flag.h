@@ -19,6 +19,7 @@
 // offers ends with a `meet`, so no kernel ends while a peer still touches its arrays. The exception
 // is a rank that gives up. It posts a notice before it poisons its arrays or its host can
 // reuse them, and so a rank that read them too late finds that notice after its `meet`.
+// Nothing can stop a peer that is already writing, so such a rank's output may yet be overwritten.
 #pragma once
 
 #include "span.h"

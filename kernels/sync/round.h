@@ -6,6 +6,8 @@
 // had our greeting for n + 1, which we sent only after our launch n had ended, with all its reads
 // and all its clearing done.
 //
+// Greetings need no fence of their own, since the end of a kernel is one, at system scope.
+//
 // Call numbers may wrap. Only the greetings hold them, and those are rewritten in every launch, so
 // none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.
 #pragma once

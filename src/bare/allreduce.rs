@@ -7,7 +7,7 @@ use super::{AR_MAX_BLOCKS, FLAG_BYTES_PER_PEER, STAGE_BYTES, world_of_flags};
 use crate::algorithm::Algorithm;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
-use crate::launch::{Array, Call, Group, tune};
+use crate::launch::{Array, Call, Group};
 use crate::platform::abi::{Inbox, PACK_BYTES};
 use crate::platform::{Platform, Stream};
 
@@ -109,12 +109,12 @@ pub unsafe fn oneshot<const W: usize>(
 fn algorithm_for(platform: Platform, world: usize, bytes: u64) -> Algorithm {
     let lamport_limit = match platform {
         Platform::Host => 4 << 10,
-        Platform::Cuda => tune(0, STAGE_BYTES),
+        Platform::Cuda => STAGE_BYTES,
     };
     match world {
         _ if bytes <= lamport_limit => Algorithm::AllreduceLamport,
         // Two-shot saves a third of the bytes on the wire, but needs ranks that know their numbers.
-        3 if tune(8, 1) == 1 => Algorithm::AllreduceTwoshot,
+        3 => Algorithm::AllreduceTwoshot,
         _ => Algorithm::AllreduceFlag,
     }
 }

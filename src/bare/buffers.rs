@@ -107,7 +107,7 @@ pub fn open(handle: &[u8]) -> Result<u64> {
         ENTRIES.read().values().find(|entry| names(entry)).map(|entry| entry.buffer.clone());
     let buffer = match known {
         Some(buffer) => {
-            device.enable_peer(buffer.device.ordinal())?;
+            device.enable_sibling(buffer.device.id())?;
             buffer
         }
         None => {

@@ -84,9 +84,10 @@ impl Config {
         }
     }
 
-    /// Checks all that must be right before this rank can meet the others, and gives its timeout.
-    pub(super) fn check(&self) -> Result<Duration> {
-        let Self { rank, world_size, max_bytes, .. } = *self;
+    /// Checks what must be right before this rank can meet the others, and gives the time that it may
+    /// take over that. Its other mistakes are for all ranks to hear of.
+    pub(super) fn check_seat(&self) -> Result<Duration> {
+        let Self { rank, world_size, .. } = *self;
         ensure!(world_size > 0, InvalidArgument, "world_size is 0");
         ensure!(
             world_size as usize <= MAX_RANKS,
@@ -98,6 +99,12 @@ impl Config {
             InvalidArgument,
             "rank is {rank}; it must be below world_size, {world_size}"
         );
+        Ok(self.check().unwrap_or(Duration::from_secs(10)))
+    }
+
+    /// Checks the rest, and gives the timeout.
+    pub(super) fn check(&self) -> Result<Duration> {
+        let max_bytes = self.max_bytes;
         ensure!(
             (1..=MAX_MESSAGE_BYTES).contains(&max_bytes),
             InvalidArgument,
@@ -108,7 +115,7 @@ impl Config {
 
     /// Bytes in each of the buffers that [`Communicator::adopt`](super::Communicator::adopt) takes.
     pub fn workspace_bytes(&self) -> Result<u64> {
-        self.check()?;
+        self.check_seat().and(self.check())?;
         Ok(super::Layout::new(self.device.platform(), self.world_size.into(), self.max_bytes).bytes)
     }
 }

@@ -33,7 +33,7 @@ pub struct Adopted<'a> {
 impl Communicator {
     /// Meets the other ranks under a name, which holds for this user on this machine.
     pub fn rendezvous(config: &Config, name: &str) -> Result<Self> {
-        let timeout = config.check()?;
+        let timeout = config.check_seat()?;
         ensure!(!name.is_empty(), InvalidArgument, "the rendezvous name is empty");
         let star = Star::join(name, config.rank, config.world_size, Instant::now() + timeout);
         create(
@@ -47,7 +47,7 @@ impl Communicator {
     /// Meets the other ranks through one call of the host's own all-gather, which gets this rank's
     /// bytes and gives every rank's, joined in rank order.
     pub fn exchange(config: &Config, exchange: &mut Exchange) -> Result<Self> {
-        config.check()?;
+        config.check_seat()?;
         Self::rendezvous(
             config,
             &introduction::rendezvous(exchange, config.rank, config.world_size)?,
@@ -60,7 +60,7 @@ impl Communicator {
     /// The buffers are as described, are used for nothing else, and outlive the communicator.
     pub unsafe fn adopt(config: &Config, adopted: Adopted) -> Result<Self> {
         let (timeout, needed, device) =
-            (config.check()?, config.workspace_bytes()?, config.device.device()?);
+            (config.check_seat()?, config.workspace_bytes()?, config.device.device()?);
         ensure!(
             adopted.bytes >= needed,
             InvalidArgument,
@@ -154,11 +154,7 @@ fn abilities(device: &dyn Device, adopted: Option<Adopted>) -> Result<Abilities>
         _ => Ok(()),
     });
     Ok(Abilities {
-        seat: Seat {
-            process: identity::this_process()?,
-            device_id: device.id(),
-            ordinal: device.ordinal(),
-        },
+        seat: Seat { process: identity::this_process()?, device_id: device.id() },
         uuid: device.uuid()?,
         by_descriptor: device.shares_by_descriptor(),
         multicast: multicast.map_err(Error::clipped),
@@ -174,10 +170,8 @@ fn create(
     let mut meeting = Meeting::new(channel, timeout);
     let &Config { rank, world_size, max_bytes, exact, .. } = config;
     let platform = config.device.platform();
-    meeting.agree(
-        "agree on their settings",
-        Ok(Settings { platform, world_size, max_bytes, exact }),
-    )?;
+    let settings = config.check().map(|_| Settings { platform, world_size, max_bytes, exact });
+    meeting.agree("agree on their settings", settings)?;
     let Equipment { program, watcher, side } =
         meeting.vote("prepare its device", equip(config, timeout))?;
     let device = program.device();
@@ -195,7 +189,8 @@ fn create(
     let by_descriptor =
         meeting.passes_descriptors() && everyone.iter().all(|peer| peer.by_descriptor);
     let seats = everyone.iter().map(|peer| peer.seat).collect();
-    let mut peers = Peers { meeting, device, rank: rank as usize, seats, by_descriptor };
+    let mut peers = Peers::new(meeting, device, rank as usize, seats, by_descriptor);
+    peers.release_deferred();
     let layout = Layout::new(platform, world_size.into(), max_bytes);
     let (workspace, descriptor) = match adopted {
         Some(adopted) => {

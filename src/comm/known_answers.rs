@@ -7,6 +7,7 @@ use crate::algorithm::{Algorithm, Op};
 use crate::dtype::Dtype;
 use crate::error::{Error, Result, ensure};
 use crate::launch::Call;
+use crate::platform::Link;
 use crate::platform::abi::{MAX_RANKS, Offer};
 use crate::select::table;
 
@@ -117,7 +118,12 @@ impl Communicator {
             self.group().launch(&call, self.side.stream())?;
             self.side.read(output, &mut got)?;
         }
-        self.check()?;
+        self.check().map_err(|cause| match self.setting.costs.link {
+            Link::Shared => {
+                cause.within("ranks in one process on one GPU need CUDA_DEVICE_MAX_CONNECTIONS=32")
+            }
+            _ => cause,
+        })?;
         ensure!(
             got == expected,
             Unsupported,

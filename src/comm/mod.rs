@@ -14,7 +14,6 @@ mod typed;
 
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -51,12 +50,13 @@ pub struct Communicator {
     /// The workspace as a multicast address, or 0.
     multicast: u64,
     setting: Setting,
-    peers: Mutex<Peers>,
     regions: RwLock<Regions>,
     multicast_mapping: Option<Box<dyn Memory>>,
     workspace: Region,
     watcher: Watcher,
     side: Arc<dyn SideStream>,
+    /// Dropped last, since that may be a meeting which must follow the release of all the above.
+    peers: Mutex<Peers>,
 }
 
 impl Communicator {
@@ -156,20 +156,10 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        const PATIENCE: Duration = Duration::from_secs(2);
         let _ = self.device().synchronize();
         self.multicast_mapping = None;
-        let mut is_borrowed = false;
-        for region in self.regions.get_mut().by_start.values_mut().chain([&mut self.workspace]) {
-            region.imports.clear();
-            is_borrowed |= region.is_borrowed;
-        }
-        // Give the peers time to let go of our memory before it is freed, but not for ever.
-        if is_borrowed {
-            let meeting = &mut self.peers.get_mut().meeting;
-            meeting.timeout = meeting.timeout.min(PATIENCE);
-            let _ = meeting.vote("close", Ok(()));
-        }
+        let regions = self.regions.get_mut().by_start.values_mut();
+        self.peers.get_mut().part(regions.chain([&mut self.workspace]));
     }
 }
 

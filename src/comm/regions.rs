@@ -48,8 +48,8 @@ impl Communicator {
         &self,
         share: impl FnOnce(&mut Peers) -> Result<Region>,
     ) -> Result<Option<Arc<Allocation>>> {
-        self.check()?;
         let mut peers = self.peers.lock();
+        peers.release_deferred();
         let region = share(&mut peers)?;
         let allocation = region.allocation.clone();
         self.regions.write().add(region);
@@ -65,8 +65,9 @@ impl Communicator {
             );
             Ok(bytes.max(1))
         };
-        let made =
-            self.add_region(|peers| Ok(peers.allocate("allocate a buffer", checked())?.0))?;
+        let made = self.add_region(|peers| {
+            Ok(peers.allocate("allocate a buffer", self.check().and(checked()))?.0)
+        })?;
         Ok(made.expect("it was allocated"))
     }
 
@@ -83,8 +84,10 @@ impl Communicator {
             Dtype::U8,
             Stream::default(),
         );
-        self.add_region(|peers| peers.register(array.map(|array| (array.address, array.bytes))))
-            .map(drop)
+        self.add_region(|peers| {
+            peers.register(self.check().and(array).map(|array| (array.address, array.bytes)))
+        })
+        .map(drop)
     }
 
     /// Like [`register`](Self::register), for one array from each rank that the host has mapped here.
@@ -94,7 +97,7 @@ impl Communicator {
     pub unsafe fn register_mapped(&self, addresses: &[u64], bytes: u64) -> Result<()> {
         let checked =
             super::create::check_mapped(self.device(), addresses, self.world_size(), bytes);
-        self.add_region(|peers| peers.adopt(checked, bytes)).map(drop)
+        self.add_region(|peers| peers.adopt(self.check().and(checked), bytes)).map(drop)
     }
 
     /// Ends the sharing of the array or buffer that starts at `address`, once the device is idle. All
@@ -118,6 +121,7 @@ impl Communicator {
         let mut region =
             self.regions.write().by_start.remove(&(address, number)).expect("it was just found");
         region.imports.clear();
+        peers.release_deferred();
         peers.meeting.vote("unmap the peers' memory", Ok(()))
     }
 }

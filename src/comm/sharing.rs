@@ -2,37 +2,56 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::meeting::Meeting;
 use crate::error::{Error, Result, error};
-use crate::platform::{Device, Export, Memory};
+use crate::platform::{Device, Export, Memory, Platform};
 
 /// Where a rank runs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Seat {
     pub process: [u64; 2],
     pub device_id: u64,
-    pub ordinal: i64,
 }
+
+struct Held {
+    device: &'static dyn Device,
+    _memory: Box<dyn Memory>,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // Queued kernels may still use it.
+        let _ = self.device.synchronize();
+    }
+}
+
+/// Memory that a rank let go of while a rank in the same context might have been waiting for it, and
+/// so could not wait for the device.
+static DEFERRED: Mutex<Vec<Held>> = Mutex::new(Vec::new());
 
 /// Memory that r4d allocated, and which may outlive its communicator.
 pub struct Allocation {
-    device: &'static dyn Device,
-    memory: Box<dyn Memory>,
+    address: u64,
+    defers: bool,
+    held: Option<Held>,
 }
 
 impl Allocation {
     pub fn address(&self) -> u64 {
-        self.memory.address()
+        self.address
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // Queued kernels may still use it.
-        let _ = self.device.synchronize();
+        if self.defers {
+            DEFERRED.lock().extend(self.held.take());
+        }
     }
 }
 
@@ -56,13 +75,66 @@ pub struct Peers {
     pub device: &'static dyn Device,
     pub rank: usize,
     pub seats: Vec<Seat>,
-    pub by_descriptor: bool,
+    by_descriptor: bool,
+    /// Once set, dropping this meets the peers one last time, and only then lets go of these.
+    parting: Option<Vec<Arc<Allocation>>>,
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        if self.parting.is_some() {
+            self.release_deferred();
+            self.meeting.timeout = self.meeting.timeout.min(PATIENCE);
+            let _ = self.meeting.vote("close", Ok(()));
+        }
+    }
 }
 
 /// A piece at this rank's address, with the mapping that we made for it, if any.
 type Reached = (u64, Option<Box<dyn Memory>>);
 
 impl Peers {
+    pub fn new(
+        meeting: Meeting,
+        device: &'static dyn Device,
+        rank: usize,
+        seats: Vec<Seat>,
+        by_descriptor: bool,
+    ) -> Self {
+        Self { meeting, device, rank, seats, by_descriptor, parting: None }
+    }
+
+    /// Whether another rank works in this very GPU context, so that waiting for the device means
+    /// waiting for its kernels too.
+    fn has_siblings(&self) -> bool {
+        let ours = self.seats[self.rank];
+        let here = self
+            .seats
+            .iter()
+            .filter(|seat| (seat.process, seat.device_id) == (ours.process, ours.device_id));
+        self.device.platform() != Platform::Host && here.count() > 1
+    }
+
+    /// Precedes a meeting, so no peer can have launched a kernel that waits for this rank.
+    pub fn release_deferred(&self) {
+        let due: Vec<_> =
+            DEFERRED.lock().extract_if(.., |held| held.device.id() == self.device.id()).collect();
+        drop(due);
+    }
+
+    /// Closes the imports of `regions`. If peers need time to close theirs, or would otherwise launch
+    /// while this rank's teardown waits for the device, it arranges a last meeting.
+    pub fn part<'a>(&mut self, regions: impl Iterator<Item = &'a mut Region>) {
+        let (mut meets, mut lent) = (self.has_siblings(), Vec::new());
+        for region in regions {
+            region.imports.clear();
+            meets |= region.is_borrowed;
+            lent.extend(region.allocation.take_if(|_| region.is_borrowed));
+        }
+        self.parting = meets.then_some(lent);
+    }
+
     /// Gives this rank's descriptor too, if there is one.
     pub fn allocate(
         &mut self,
@@ -95,7 +167,11 @@ impl Peers {
             };
         let reached = offers.into_iter().enumerate().map(reach).collect::<Result<_>>();
         let mut region = self.finish(bytes, reached.map_err(Error::into_unsupported))?;
-        region.allocation = Some(Arc::new(Allocation { device, memory }));
+        region.allocation = Some(Arc::new(Allocation {
+            address: memory.address(),
+            defers: self.has_siblings(),
+            held: Some(Held { device, _memory: memory }),
+        }));
         region.is_borrowed = !self.by_descriptor;
         Ok((region, descriptor))
     }
@@ -139,7 +215,7 @@ impl Peers {
             )
         })?;
         if is_here {
-            return self.device.enable_peer(theirs.ordinal).map(|()| (address, None));
+            return self.device.enable_sibling(theirs.device_id).map(|()| (address, None));
         }
         let mapping = self.device.import(&export.ticket, export.offset + bytes)?;
         Ok((mapping.address() + export.offset, Some(mapping)))

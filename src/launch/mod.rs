@@ -6,7 +6,7 @@ mod program;
 mod watch;
 
 pub use array::Array;
-pub use plan::{Plan, tune, useful_slot_bytes};
+pub use plan::{Plan, useful_slot_bytes};
 pub use program::Program;
 pub use watch::Watcher;
 
@@ -15,7 +15,7 @@ use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::Stream;
 use crate::platform::abi::{
-    BYTES_PER_NOTE, Control, GREETING_CALL_BITS, Inbox, Launch, MAX_RANKS, Offer, Terms,
+    BYTES_PER_NOTE, Control, GREETING_CALL_BITS, Inbox, Launch, MAX_RANKS, Offer, PACK_BYTES, Terms,
 };
 
 /// Bytes that an `Inbox::control` needs for `lanes` lanes.
@@ -69,9 +69,11 @@ impl Call<'_> {
     }
 
     /// From the top: 38 bits of length, 6 of algorithm, 4 of dtype, 4 of reduction, and room for the
-    /// call number.
-    fn signature(&self) -> u64 {
-        let signature = (self.bytes << 6 | (self.algorithm as u64 + 1)) << 4 | self.dtype as u64;
+    /// call number. The length is what `remains`, so that the pieces of a message differ. The slot size
+    /// is mixed into it, since bare ranks have not agreed on theirs.
+    fn signature(&self, remains: u64, slot_bytes: u64) -> u64 {
+        let length = remains ^ (slot_bytes / PACK_BYTES).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let signature = (length << 6 | (self.algorithm as u64 + 1)) << 4 | self.dtype as u64;
         (signature << 4 | self.reduce as u64) << GREETING_CALL_BITS
     }
 }
@@ -90,7 +92,7 @@ impl Group<'_> {
             output: call.output,
             bytes: 0,
             stride: call.bytes,
-            signature: call.signature(),
+            signature: 0,
             seq: self.seq,
             watch: self.watcher.address(),
             rank: self.rank,
@@ -119,6 +121,7 @@ impl Group<'_> {
         };
         for done in (0..call.bytes.max(1)).step_by(piece as usize) {
             (launch.input, launch.output) = (call.input + done, call.output + done);
+            launch.signature = call.signature(call.bytes - done, self.slot_bytes);
             launch.bytes = piece.min(call.bytes - done);
             let plan = Plan::new(device, world, call.algorithm, launch.bytes, self.slot_bytes);
             (launch.slices, launch.tile_packs) = (plan.slices, plan.tile_packs);

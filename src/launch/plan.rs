@@ -7,14 +7,6 @@ use crate::algorithm::{Algorithm, Protocol};
 use crate::platform::abi::{MAX_BLOCKS, MAX_THREADS, PACK_BYTES};
 use crate::platform::{Device, Grid, Platform};
 
-pub fn tune(i: usize, default: u64) -> u64 {
-    //TUNE
-    static T: once_cell::sync::Lazy<Vec<Option<u64>>> = once_cell::sync::Lazy::new(|| {
-        (0..12).map(|i| std::env::var(format!("T{i}")).ok().and_then(|v| v.parse().ok())).collect()
-    }); //TUNE
-    T[i].unwrap_or(default) //TUNE
-} //TUNE
-
 /// Larger scratch slots than this go unused.
 pub fn useful_slot_bytes(platform: Platform) -> u64 {
     let most = Tiling::of(platform, 1);
@@ -35,9 +27,9 @@ impl Tiling {
         match platform {
             Platform::Host => Self { slices: 4, unit_packs: 64, step_packs: 2048, threads: 1 },
             Platform::Cuda => Self {
-                slices: (tune(5, 256) / world).min(MAX_BLOCKS as u64),
-                unit_packs: tune(7, 512),
-                step_packs: tune(6, 4096),
+                slices: (256 / world).min(MAX_BLOCKS as u64),
+                unit_packs: 512,
+                step_packs: 4096,
                 threads: MAX_THREADS,
             },
         }
@@ -63,7 +55,7 @@ impl Plan {
         let (packs, slot_packs) = (bytes.div_ceil(PACK_BYTES).max(1), slot_bytes / PACK_BYTES);
         let tiling = Tiling::of(platform, ranks);
         let mut plan = match algorithm.protocol() {
-            _ if algorithm == Algorithm::Agree => Self::untiled(1, 1),
+            _ if algorithm == Algorithm::Agree => Self::untiled(1, tiling.threads.min(32).into()),
             Protocol::Lamport => Self::lamport(platform, ranks, packs),
             Protocol::OneTile => Self::tiled(&tiling, packs, 1, slot_packs),
             Protocol::TilePerRank => Self::tiled(&tiling, packs.div_ceil(ranks), 2, slot_packs),
@@ -86,12 +78,10 @@ impl Plan {
             return Self::untiled(packs.div_ceil(64).min(4), 1);
         }
         // A pack a thread, and small blocks first: they start sooner and use more load units.
-        let threads = packs
-            .div_ceil(tune(1, 32))
-            .next_multiple_of(32)
-            .clamp(tune(2, 128), MAX_THREADS.into());
-        // More threads than this only get in the way of the writes that they are polling for.
-        let blocks = packs.div_ceil(threads).min(tune(3, 128) / ranks);
+        let threads = packs.div_ceil(32).next_multiple_of(32).clamp(128, MAX_THREADS.into());
+        // More blocks only get in the way of the writes that they poll for. A power of two divides
+        // the usual lengths evenly.
+        let blocks = packs.div_ceil(threads).min(1 << (MAX_BLOCKS as u64 / ranks).ilog2());
         Self::untiled(blocks, threads.min(packs.next_multiple_of(32)))
     }
 

@@ -162,6 +162,10 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn enable_sibling(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
     fn ordinal(&self) -> i64 {
         0
     }

@@ -151,6 +151,9 @@ pub trait Device: Send + Sync {
     /// Lets this device's kernels reach the memory of the device with this ordinal.
     fn enable_peer(&self, ordinal: i64) -> Result<()>;
 
+    /// Likewise for the device of this process that has this `id`.
+    fn enable_sibling(&self, id: u64) -> Result<()>;
+
     /// Its number among the visible devices of its platform.
     fn ordinal(&self) -> i64;
 

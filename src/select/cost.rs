@@ -29,10 +29,11 @@ pub struct Costs {
 impl Costs {
     fn of(link: Link, world: u64) -> Self {
         // Ranks on one GPU, or one memory bus, divide its bandwidth.
-        let each = |gbps: f64| gbps / world.max(1) as f64;
+        let w = world.max(1) as f64;
+        let each = |gbps: f64| gbps / w;
         let figures = match link {
             Link::Shared => {
-                [1.8, each(1300.0), 3.0, 1.3, each(2200.0), each(6000.0), 5.0, each(300.0)]
+                [1.7, each(1500.0), 2.3 + 0.9 * w, w, each(1600.0), each(8000.0), 5.0, each(500.0)]
             }
             Link::Fabric => [2.5, 220.0, 4.5, 2.0, 330.0, 2000.0, 6.8, 350.0],
             Link::Pcie => [3.5, 32.0, 5.0, 3.0, 43.0, 600.0, 20.0, 35.0],
@@ -130,6 +131,10 @@ pub fn of(algorithm: Algorithm, query: &Query, setting: &Setting) -> f64 {
             (part / setting.stage_bytes as f64).ceil().max(1.0) * costs.lamport_us,
             costs.lamport_gbps,
         ),
+        // An agreement before and after, and an acknowledgement.
+        _ if algorithm == BroadcastChunked => {
+            (2.0 * costs.lamport_us + costs.flag_us + costs.meet_us, costs.flag_gbps)
+        }
         Protocol::OneTile => (costs.flag_us, costs.flag_gbps),
         Protocol::TilePerRank => (costs.flag_us + costs.meet_us, costs.flag_gbps),
     };

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use super::driver;
 use crate::error::{Result, ensure, error};
 
-#[repr(C, align(16))]
+#[repr(C, align(8))]
 struct Aligned<T: ?Sized>(T);
 
 include!(concat!(env!("OUT_DIR"), "/cuda_code.rs"));

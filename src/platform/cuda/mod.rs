@@ -37,6 +37,8 @@ pub fn usable() -> Result<()> {
     (0..count.into()).try_for_each(|ordinal| code::runs_on(driver::device(ordinal)?, version))
 }
 
+static KNOWN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
+
 pub struct Gpu {
     context: Context,
     id: u64,
@@ -62,7 +64,6 @@ impl Gpu {
     }
 
     fn of(context: Context, driver_version: i32) -> Result<&'static Self> {
-        static KNOWN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
         let id = context.id()?;
         let mut known = KNOWN.lock();
         if let Some(gpu) = known.iter().find(|gpu| gpu.id == id) {
@@ -177,14 +178,19 @@ impl Device for Gpu {
     }
 
     fn enable_peer(&self, ordinal: i64) -> Result<()> {
-        let peer = driver::device(ordinal)?;
-        if peer == self.device {
+        self.enable_sibling(Self::find(Some(ordinal))?.id)
+    }
+
+    fn enable_sibling(&self, id: u64) -> Result<()> {
+        let peer = KNOWN.lock().iter().copied().find(|gpu| gpu.id == id);
+        let peer = peer.ok_or_else(|| error!(Mismatch, "the peer's memory is not on a GPU"))?;
+        if peer.id == self.id {
             return Ok(());
         }
-        topology::check_reaches(self.device, peer)?;
-        let (_entered, peer) = (self.context.enter()?, Context::primary(peer)?);
+        topology::check_reaches(self.device, peer.device)?;
+        let _entered = self.context.enter()?;
         // SAFETY: the context came from the driver.
-        match unsafe { call!(code cuCtxEnablePeerAccess(peer.raw(), 0)) }? {
+        match unsafe { call!(code cuCtxEnablePeerAccess(peer.context.raw(), 0)) }? {
             code if code == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as i32 => Ok(()),
             code => driver::check("cuCtxEnablePeerAccess", code),
         }

@@ -26,9 +26,11 @@ impl Side {
     fn run(&self, enqueue: impl FnOnce(CUstream) -> Result<()>) -> Result<()> {
         let _entered = self.context.enter()?;
         let raw = self.stream.0 as CUstream;
-        enqueue(raw)?;
         // SAFETY: the stream is ours.
-        unsafe { call!(cuStreamSynchronize(raw)) }
+        let wait = || unsafe { call!(cuStreamSynchronize(raw)) };
+        // A copy that waits inside the driver holds up other threads' launches, and so would starve
+        // a kernel that is waiting for one of those.
+        wait().and_then(|()| enqueue(raw)).and_then(|()| wait())
     }
 }
 

@@ -1,0 +1,70 @@
+"""What nvcc made of the kernels, read from r4d.so. This needs cuobjdump, but no GPU."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import r4d
+
+NVCC = os.environ.get("NVCC") or shutil.which("nvcc") or "nvcc"
+TOOLS = {**os.environ, "PATH": f"{Path(NVCC).parent}:{os.environ['PATH']}"}
+if not shutil.which("cuobjdump", path=TOOLS["PATH"]):
+    pytest.skip("needs cuobjdump", allow_module_level=True)
+
+
+def dump(*options):
+    return subprocess.check_output(
+        ["cuobjdump", *options, r4d.library_path()], env=TOOLS, text=True
+    )
+
+
+@functools.cache
+def hopper_code():
+    """The instructions of each kernel, by its name."""
+    _, *parts = re.split(r"Function : (\w+)", dump("-sass", "-arch", "sm_90"))
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def test_every_kernel_file_has_every_architecture_and_ptx(root):
+    known = re.findall(r"\d+", subprocess.check_output([NVCC, "--list-gpu-code"], text=True))
+    chosen = re.findall(r"\d+", os.environ.get("R4D_CUDA_ARCHS") or "80 86 89 90 100 120")
+    files = len(list(root.glob("kernels/*.cu")))
+    built = re.findall(r"sm_(\d+)\.cubin", dump("-lelf"))
+    assert sorted(built) == sorted([sm for sm in chosen if sm in known] * files)
+    assert re.findall(r"sm_(\d+)\.ptx", dump("-lptx")) == ["90"] * files
+
+
+def test_the_multimem_kernels_hold_multimem_instructions():
+    ptx = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", dump("-ptx"), re.S))
+    for op in ("allreduce", "reduce_scatter"):
+        for dtype, form in [
+            ("bf16", "acc::f32.v4.bf16x2"),
+            ("fp16", "acc::f32.v4.f16x2"),
+            ("fp32", "v4.f32"),
+        ]:
+            name = f"{op}_multimem_{dtype}_any"
+            assert f"multimem.ld_reduce.relaxed.sys.global.add.{form}" in ptx[name]
+            assert ("multimem.st" in ptx[name]) == (op == "allreduce")
+            assert "fence.proxy.alias" in ptx[name]
+            assert "LDGMC" in hopper_code()[name]
+    # A multicast store disassembles as an ordinary one, so only the PTX can show it.
+    gather = ptx["all_gather_lamport_multimem_any"]
+    assert "multimem.st.relaxed.sys.global.b64" in gather
+    assert "fence.proxy.alias" in gather
+    assert not any("multimem." in code for name, code in ptx.items() if "multimem" not in name)
+
+
+def test_peers_are_reached_at_system_scope_in_16_byte_accesses():
+    assert len(hopper_code()) > 50
+    for name, code in hopper_code().items():
+        assert "LDG.E.128.STRONG.SYS" in code, name
+        assert "STG.E.128.STRONG.SYS" in code, name
+
+
+def test_the_library_takes_at_most_25_mib():
+    assert Path(r4d.library_path()).stat().st_size <= 25 << 20
