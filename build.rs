@@ -97,9 +97,9 @@ fn build_cuda(nvcc: Option<Nvcc>, sources: &[PathBuf], out: &Path) -> String {
     }
     format!(
         "{statics}
-         const TOOLKIT: i32 = {toolkit};
-         const ARCHITECTURES: &[i32] = &{architectures:?};
-         const PTX_ARCHITECTURE: i32 = {PTX_ARCHITECTURE};
+         pub const TOOLKIT: i32 = {toolkit};
+         pub const ARCHITECTURES: &[i32] = &{architectures:?};
+         pub const PTX_ARCHITECTURE: i32 = {PTX_ARCHITECTURE};
          static IMAGES: &[(&str, &Aligned<[u8]>)] = &[{images}];"
     )
 }

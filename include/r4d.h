@@ -470,6 +470,16 @@ r4d_status r4d_library_path(const char **path);
 // The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
 r4d_status r4d_constant(const char *name, int64_t *value);
 
+// A text that is equal for processes which can share a communicator, so that a host can group its
+// ranks by machine. Touches no driver. It lasts until this thread next calls this function or
+// `r4d_survey`.
+r4d_status r4d_machine_id(const char **id);
+
+// For bug reports, a JSON object with a member for each platform: what was compiled in, the driver,
+// the devices and their links. It starts the driver but creates no context. The text lasts like that
+// of `r4d_machine_id`.
+r4d_status r4d_survey(const char **json);
+
 // The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
 r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);
 

@@ -13,7 +13,7 @@ constexpr static const uintptr_t MAX_RANKS = 16;
 constexpr static const uintptr_t MAX_BLOCKS = 128;
 
 /// The most threads in a block.
-constexpr static const uint32_t MAX_THREADS = 512;
+constexpr static const uint32_t MAX_THREADS = 1024;
 
 /// Kernels move data in packs of this many bytes.
 constexpr static const uint64_t PACK_BYTES = 16;
@@ -35,6 +35,9 @@ constexpr static const uint8_t FAULT_ABORTED = 3;
 
 /// A peer's wait for this rank reached its deadline.
 constexpr static const uint8_t FAULT_LEFT_BEHIND = 4;
+
+/// A launch began before this rank's last one had ended.
+constexpr static const uint8_t FAULT_OVERLAP = 5;
 
 /// An element type.
 enum class Dtype : uint8_t {
@@ -83,6 +86,13 @@ struct Terms {
   uint64_t words[5];
 };
 
+/// What only some kernels take.
+union Extra {
+  /// By peer.
+  Offer offers[MAX_RANKS];
+  Terms terms;
+};
+
 /// The one argument of every kernel.
 struct Launch {
   uint64_t input;
@@ -119,9 +129,7 @@ struct Launch {
   uint64_t multicast;
   /// Whether the ranks exchange `offers`. Bare ranks do not.
   uint64_t settles;
-  /// By peer.
-  Offer offers[MAX_RANKS];
-  Terms terms;
+  Extra extra;
 };
 
 /// Where one peer signals one slice of this rank. It is all zero between launches.
@@ -139,8 +147,10 @@ struct Control {
   uint64_t fault;
   /// A `Fault` that a peer found.
   uint64_t notice;
-  /// Keeps the words that every launch loads apart from those that peers write in every launch.
-  uint64_t padding[30];
+  /// Keeps the words that every launch loads apart from those that every launch writes.
+  uint64_t padding[14];
+  /// The first counts the blocks of this rank's current launch that have yet to end.
+  uint32_t unfinished[32];
   /// By parity, then lane.
   uint64_t greetings[2][MAX_RANKS];
   /// By parity, then lane, then slice.

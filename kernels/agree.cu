@@ -9,7 +9,7 @@ namespace r4d {
 
 R4D_FN void agree(const Launch& launch) {
   constexpr u32 kPacks = sizeof(Terms) / PACK_BYTES;
-  const Terms& terms = launch.terms;
+  const Terms& terms = launch.extra.terms;
   const auto mine = [&](u32 i) {
     const u64 flags = u64{terms.stops} << 32 | terms.listens;
     return Halves{i ? terms.words[2 * i - 1] : flags, terms.words[2 * i]};
@@ -35,7 +35,9 @@ R4D_FN void agree(const Launch& launch) {
     });
     outcomes[i] = outcome;
   }
-  if (round.block_failed() || thread() > 0) return;
+  const bool failed = round.block_failed();
+  round.finish();
+  if (failed || thread() > 0) return;
 
   Outcome outcome = outcomes[0];
   for (u32 i = 1; i < kPacks && !outcome.dissenter; ++i)

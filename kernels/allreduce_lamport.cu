@@ -29,6 +29,7 @@ R4D_FN void allreduce_lamport(const Launch& launch) {
   for (u32 i = share.first; i < share.end; i += share.step) {
     output.store(i, channel.template reduce<Reducer>(i, i == share.first ? head : input.load(i)));
   }
+  round.finish();
 }
 
 }  // namespace r4d

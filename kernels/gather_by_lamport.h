@@ -34,6 +34,7 @@ R4D_FN void gather_by_lamport(const Launch& launch) {
     R4D_ROLLED
     for (u32 rank = 0; rank < round.world(); ++rank) shard(rank).store(i, poison());
   }
+  round.finish();
 }
 
 }  // namespace r4d

@@ -34,6 +34,7 @@ R4D_FN void reduce_scatter_lamport(const Launch& launch) {
   for (u32 i = share.first; i < share.end; i += share.step) {
     output.store(i, channel.template reduce<Reducer>(i, shard(round.rank()).load(i)));
   }
+  round.finish();
 }
 
 }  // namespace r4d

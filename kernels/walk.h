@@ -80,6 +80,7 @@ R4D_FN void for_each_slice(const Launch& launch, u32 width, u32 shards, Work wor
   R4D_SHARED Route route;
   await_predecessor();
   Round<kAnyWorld> round(launch);
+  round.advance();
   R4D_ROLLED
   for (u32 number = block(); number < launch.slices; number += blocks()) {
     Slice<kParts> slice(round, number, width, arrays, route);
@@ -88,7 +89,7 @@ R4D_FN void for_each_slice(const Launch& launch, u32 width, u32 shards, Work wor
     R4D_ROLLED
     for (u32 shard = 0; shard < shards; ++shard) slice.spoil(launch.output + shard * launch.stride);
   }
-  round.advance();
+  round.finish();
 }
 
 }  // namespace r4d

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,20 +26,20 @@ int main() {
 """
 
 
-def output(*command):
+def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE).stdout
 
 
-def parse(text):
+def parse(text: str) -> dict[str, str]:
     return dict(line.split(" = ", 1) for line in text.splitlines() if " = " in line)
 
 
-def declared_name(declaration):
+def declared_name(declaration: str) -> str:
     """That of a field or typedef, which may be an array or a pointer to a function."""
-    return re.search(r"\(\*(\w+)\)|(\w+)(?:\[.*\])?\s*$", declaration).expand(r"\1\2")
+    return "".join(re.findall(r"\(\*(\w+)\)|(\w+)(?:\[.*\])?\s*$", declaration)[0])
 
 
-def questions(header, exported):
+def questions(header: str, exported: set[str]) -> Iterator[tuple[str, str]]:
     """Each fact's name, and the C++ that prints its value."""
     code = re.sub(r"//.*|/\*.*?\*/", "", header)
     for name in re.findall(r"^#define (R4D_\w+)[ \t]+\S", code, re.M):
@@ -58,7 +59,7 @@ def questions(header, exported):
         yield f"function {name}", f"spelled<decltype({name})>()"
 
 
-def describe(header, library):
+def describe(header: Path, library: Path) -> dict[str, str]:
     """A function counts only if it is both declared and exported."""
     exported = set(output("nm", "-D", "--defined-only", "--format=just-symbols", library).split())
     prints = [
@@ -74,7 +75,7 @@ def describe(header, library):
     return {"soname": soname[1] if soname else "none", **facts}
 
 
-def breaks(baseline, facts):
+def breaks(baseline: dict[str, str], facts: dict[str, str]) -> Iterator[str]:
     for fact, promised in baseline.items():
         found = facts.get(fact)
         if found is None:
@@ -83,7 +84,7 @@ def breaks(baseline, facts):
             yield f"{fact} was {promised}, and is now {found}"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--header", type=Path, default=ROOT / "include/r4d.h")
     parser.add_argument("--library", type=Path, default=ROOT / "build/r4d.so")

@@ -3,6 +3,8 @@
 use std::env;
 use std::time::Duration;
 
+use log::LevelFilter;
+
 use crate::error::{Result, ensure, error};
 use crate::platform::Platform;
 
@@ -23,6 +25,24 @@ pub fn platform() -> Result<Platform> {
         Some(other) => {
             Err(error!(InvalidArgument, "R4D_PLATFORM is {other:?}; set it to auto, cuda or host"))
         }
+    }
+}
+
+/// `Unsupported` if the operator has switched r4d off.
+pub fn enabled() -> Result<()> {
+    match read("R4D_DISABLE").as_deref() {
+        None | Some("0" | "false" | "no" | "off") => Ok(()),
+        Some("1" | "true" | "yes" | "on") => Err(error!(Unsupported, "R4D_DISABLE is set")),
+        Some(other) => Err(error!(Unsupported, "R4D_DISABLE is {other:?}; set it to 1 or 0")),
+    }
+}
+
+/// Whoever sets it to anything but a level wants to hear something.
+pub fn log_level() -> LevelFilter {
+    match read("R4D_LOG").as_deref() {
+        None | Some("0" | "false" | "no") => LevelFilter::Off,
+        Some("warning") => LevelFilter::Warn,
+        Some(level) => level.parse().unwrap_or(LevelFilter::Info),
     }
 }
 

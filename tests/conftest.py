@@ -19,7 +19,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # A wrong kernel then fails its test instead of holding a GPU for ten minutes.
 os.environ["R4D_TIMEOUT_MS"] = "20000"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ.pop("R4D_PLATFORM", None)
+for _name in ("R4D_PLATFORM", "R4D_DISABLE", "R4D_LOG", "R4D_TUNING"):
+    os.environ.pop(_name, None)
 multiprocessing.set_forkserver_preload(["numpy", "pytest", "r4d"])
 
 

@@ -5,7 +5,8 @@ import pytest
 import r4d
 
 torch = pytest.importorskip("torch")
-from torch_rig import exact_sum, gather, join, random_inputs, same_bits  # noqa: E402
+from r4d._tools.torch_group import join  # noqa: E402
+from torch_rig import exact_sum, gather, random_inputs, same_bits  # noqa: E402
 
 MAX_BYTES = 48 << 20
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -37,7 +38,7 @@ class Host:
 
 
 def serve(me, folder):
-    device = join(me, folder)
+    device = join(me, folder, "gloo")
     host, seed = Host(me.rank, me.world, device), 0
     for dtype in DTYPES:
         xs = [torch.empty(size // dtype.itemsize, dtype=dtype, device=device) for size in SIZES]
@@ -76,7 +77,7 @@ def test_a_torch_host(processes, world, tmp_path):
 
 
 def serve_from_the_drivers_pool(me, folder):
-    device = join(me, folder)
+    device = join(me, folder, "gloo")
     host, graph = Host(me.rank, me.world, device), torch.cuda.CUDAGraph()
     inputs = random_inputs(1, me.world, 30 << 17, torch.float32, device)
     out = torch.full_like(inputs[0], float("nan"))

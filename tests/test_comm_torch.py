@@ -1,7 +1,6 @@
 """The communicator on torch tensors, streams and graphs, and beside NCCL."""
 
 import gc
-import os
 
 import pytest
 
@@ -10,11 +9,12 @@ import r4d
 torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 
-from torch_rig import exact_sum, gather, join, random_inputs, same_bits  # noqa: E402
+from r4d._tools.torch_group import join  # noqa: E402
+from torch_rig import exact_sum, gather, random_inputs, same_bits  # noqa: E402
 
 
 def tensors(me, folder):
-    device = join(me, folder)
+    device = join(me, folder, "gloo")
     with r4d.Communicator(me.rank, me.world, device, exchange=gather) as comm:
         shape, dtype = (6 * 64, 4096), torch.bfloat16
         pool = torch.empty(3, *shape, dtype=dtype, device=device)
@@ -69,14 +69,7 @@ def test_tensors_eagerly_and_in_graphs(processes, allocator, tmp_path):
 
 
 def beside_nccl(me, folder):
-    # NCCL takes ranks that share a GPU if it believes that they are on different machines.
-    os.environ.update(
-        NCCL_HOSTID=f"rank{me.rank}",
-        NCCL_SOCKET_IFNAME="lo",
-        NCCL_IB_DISABLE="1",
-        NCCL_RAS_ENABLE="0",
-    )
-    device, nccl = join(me, folder), dist.new_group(backend="nccl")
+    device, nccl = join(me, folder, "gloo"), dist.new_group(backend="nccl")
     ops = [
         dist.ReduceOp.SUM,
         dist.ReduceOp.PRODUCT,

@@ -40,7 +40,8 @@ def test_every_kernel_file_has_every_architecture_and_ptx(root):
 
 
 def test_the_multimem_kernels_hold_multimem_instructions():
-    ptx = dict(re.findall(r"\.entry (\w+)\((.*?)\n}", dump("-ptx"), re.S))
+    _, *parts = re.split(r"\.entry (\w+)", dump("-ptx"))
+    ptx = dict(zip(parts[::2], parts[1::2], strict=True))
     for op in ("allreduce", "reduce_scatter"):
         for dtype, form in [
             ("bf16", "acc::f32.v4.bf16x2"),

@@ -1,24 +1,15 @@
 """r4d.so and its header, as a C programmer meets them, and the examples."""
 
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import r4d
+from programs import output
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-
-
-def output(*command, **environment):
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, text=True, capture_output=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize(("language", "standard"), [("c", "c99"), ("c++", "c++17")])

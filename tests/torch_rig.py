@@ -1,20 +1,7 @@
 """Ranks as PyTorch hosts."""
 
-import os
-
 import torch
 import torch.distributed as dist
-
-
-def join(me, folder):
-    """Forms the default gloo group on loopback, and gives this rank's device."""
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=me.rank, world_size=me.world)
-    device = torch.device(me.device.name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return device
 
 
 def gather(mine):
@@ -34,4 +21,6 @@ def exact_sum(inputs):
 
 
 def same_bits(a, b):
-    return a.shape == b.shape and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(
+        *(x.flatten().clone().view(torch.uint8) for x in (a, b))
+    )

@@ -9,9 +9,9 @@
 #define R4D_UNROLL _Pragma("unroll")
 #define R4D_ROLLED _Pragma("unroll 1")
 
-// Exports `body(const Launch&)` as `symbol`. Two blocks a multiprocessor caps registers at 64.
+// Exports `body(const Launch&)` as `symbol`. The bound caps registers at 64.
 #define R4D_ENTRY(symbol, ...)                                      \
-  extern "C" __global__ void __launch_bounds__(r4d::MAX_THREADS, 2) \
+  extern "C" __global__ void __launch_bounds__(r4d::MAX_THREADS, 1) \
       symbol(const __grid_constant__ r4d::Launch launch) {          \
     __VA_ARGS__(launch);                                            \
   }
@@ -27,6 +27,11 @@ R4D_FN u32 blocks() { return gridDim.x; }
 // Barriers among the threads of a block.
 R4D_FN void sync_block() { __syncthreads(); }
 R4D_FN bool any_in_block(bool mine) { return __syncthreads_or(mine); }
+
+// A team is `kLanes` neighbouring threads, and a block has whole teams. `swap_lanes` gives the
+// `value` of the thread whose number differs by `mask`; the whole team must call it together.
+constexpr u32 kLanes = 32;
+R4D_FN u32 swap_lanes(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 // A launch may start before its predecessor in the stream has ended, and must touch no memory
 // until `await_predecessor` returns. `admit_successor` lets the next launch start likewise.
@@ -110,6 +115,14 @@ R4D_FN bool claim(u64* word, u64 value) {
   return atomicCAS(reinterpret_cast<unsigned long long*>(word), 0, value) == 0;
 }
 
+// A relaxed addition to a word in this rank's own memory, which gives the value before; and a fence
+// that only this rank's other blocks need.
+R4D_FN u32 add_local(u32* word, u32 amount) {
+  __builtin_assume(__isGlobal(word));
+  return atomicAdd(word, amount);
+}
+R4D_FN void fence_local() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Waiting: what to do after a failed poll, and how many polls go between looks at the clock.
 constexpr u32 kPollsPerLook = 128;
 R4D_FN void relax(u32) {}
@@ -137,6 +150,19 @@ R4D_FN u32 narrow_bf16(Floats wide) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(wide.high), "f"(wide.low));
   return pair;
 }
+
+// Correctly rounded, as are the four operators.
+R4D_FN float square_root(float x) { return __fsqrt_rn(x); }
+
+#if __CUDA_ARCH__ >= 890
+#define R4D_HAS_FP8 1
+// A pair of e4m3fn, rounded to nearest even and clamped to +-448. Any NaN becomes 0x7f.
+R4D_FN u32 narrow_fp8(Floats wide) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(wide.high), "f"(wide.low));
+  return pair;
+}
+#endif
 
 template <class To, class From>
 R4D_FN To bit_cast(From from) {

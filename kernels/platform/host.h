@@ -33,6 +33,9 @@ R4D_FN u32 blocks() { return place.blocks; }
 R4D_FN void sync_block() {}
 R4D_FN bool any_in_block(bool mine) { return mine; }
 
+constexpr u32 kLanes = 1;
+R4D_FN u32 swap_lanes(u32 value, u32) { return value; }
+
 // On a GPU the boundary between two launches orders their accesses; here this fence does.
 R4D_FN void await_predecessor() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 R4D_FN void admit_successor() {}
@@ -84,9 +87,16 @@ R4D_FN bool claim(u64* word, u64 value) {
   return __atomic_compare_exchange_n(word, &zero, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
+R4D_FN u32 add_local(u32* word, u32 amount) {
+  return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
+}
+R4D_FN void fence_local() { fence(); }
+
 constexpr u32 kPollsPerLook = 16;
 void relax(u32 polls);
 u64 clock_ns();
+
+R4D_FN float square_root(float x) { return __builtin_sqrtf(x); }
 
 R4D_FN float widen_one_fp16(u32 half) {
   const u32 sign = (half & 0x8000) << 16, magnitude = half & 0x7fff;

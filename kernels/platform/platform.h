@@ -27,7 +27,9 @@ struct Floats {
 
 }  // namespace r4d
 
-#if defined(__CUDACC__)
+#if defined(R4D_TEST_PLATFORM)
+#include R4D_TEST_PLATFORM
+#elif defined(__CUDACC__)
 #include "platform/cuda.h"
 #else
 #include "platform/host.h"

@@ -49,10 +49,10 @@ class Flags {
   R4D_FN bool open() {
     if (round_.block_failed()) return false;
     if (!launch().settles || round_.peers() == 0) return true;
-    const Offer own = launch().offers[round_.peer_in(0)];
+    const Offer own = launch().extra.offers[round_.peer_in(0)];
     const bool offers = own.input | own.output;
     round_.share_peers([&](u32 peer) {
-      const Offer offer = launch().offers[peer];
+      const Offer offer = launch().extra.offers[peer];
       store_relaxed(&mailbox_at(peer)->output, offer.output ? offer.output : kNothing);
       offers ? fence_and_store(&mailbox_at(peer)->input, offer.input ? offer.input : kNothing)
              : store_relaxed(&mailbox_at(peer)->input, kNothing);

@@ -10,6 +10,10 @@
 //
 // Call numbers may wrap. Only the greetings hold them, and those are rewritten in every launch, so
 // none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.
+//
+// All this holds only if a rank's launches follow one another. So the first block of a launch adds
+// the block count to a word, from which each block takes one as it ends. Blocks that end sooner can
+// make the word negative, but a first block that finds it positive has met another launch.
 #pragma once
 
 #include "sync/wait.h"
@@ -28,6 +32,8 @@ class Round {
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
     call_ = load_local(seq() + block()) + 1;
     const u64 fault = load_at_start(&control()->fault), notice = load_at_start(&control()->notice);
+    // The last thread has the least else to do. Nothing waits for the answer until `advance`.
+    if (block() == 0 && thread() == threads() - 1) others_ = add_local(unfinished(), blocks());
     failed_ = fault | notice;
     if (failed_) {
       if (!fault) raise(launch, bit_cast<Fault>(notice));
@@ -41,12 +47,19 @@ class Round {
   // Counts the call; every thread of the block must come here, once. A block reads only its own
   // copy of the number, and also advances the copies of blocks that this launch lacks. So all
   // copies stay equal whatever the block count, with no counter shared by the grid.
-  R4D_FN void advance() const {
+  R4D_FN void advance() {
     sync_block();
+    if (int32_t(others_) > 0) fail(FAULT_OVERLAP, rank());
     R4D_ROLLED
     for (u32 i = block() + thread() * blocks(); i < MAX_BLOCKS; i += threads() * blocks()) {
       store_local(seq() + i, call_);
     }
+  }
+
+  // Follows the block's last access to the group's memory; every thread must come here, once.
+  R4D_FN void finish() const {
+    sync_block();
+    if (thread() == 0) add_local(unfinished(), ~0u);
   }
 
   // `wait_for`, unless this thread has failed already.
@@ -111,9 +124,10 @@ class Round {
 
  private:
   R4D_FN u32* seq() const { return reinterpret_cast<u32*>(launch.seq); }
+  R4D_FN u32* unfinished() const { return control()->unfinished; }
   R4D_FN u64 greeting() const { return launch.signature | call_ % (1 << GREETING_CALL_BITS); }
 
-  u32 call_;
+  u32 call_, others_ = 0;
   bool failed_;
 };
 

@@ -4,18 +4,25 @@ import argparse
 import sys
 
 from . import Error, __version__
-from ._tools import demo
+from ._tools import bench, demo, doctor
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m r4d")
     parser.add_argument("--version", action="version", version=f"r4d {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    commands.add_parser("demo", help=demo.__doc__).set_defaults(run=demo.main)
+    commands.add_parser("demo", help=demo.__doc__).set_defaults(run=lambda _: demo.main())
+    for name, tool in [("doctor", doctor), ("bench", bench)]:
+        command = commands.add_parser(name, help=tool.__doc__, description=tool.__doc__)
+        command.set_defaults(run=tool.main)
+        tool.add_arguments(command)
+    arguments = parser.parse_args()
     try:
-        parser.parse_args().run()
+        arguments.run(arguments)
     except Error as error:
         sys.exit(f"r4d: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from . import _comm_calls as c
 from . import arrays, queries
-from ._library import INT, fetch, fitting, parse_reduce, sized, spelling
+from ._library import INT, failure, fetch, fitting, parse_reduce, sized, spelling
 from .arrays import Array
 from .errors import InvalidArgument, Unsupported
 
@@ -59,8 +60,8 @@ class Communicator:
     """One rank of a group of 1 to 16 on one machine. All ranks make the same calls, in one order.
 
     The ranks meet in one of three ways: under a `rendezvous` name; through `exchange`, the host's
-    own all-gather of bytes; or through `buffers`, the addresses of zeroed memory from every rank that
-    the host has mapped, each of `workspace_bytes(...)`, perhaps with their `multicast` address.
+    own all-gather of bytes; or through `buffers`, the addresses of zeroed memory from every rank
+    that the host has mapped, each of `workspace_bytes(...)`, and perhaps their `multicast` address.
 
     `max_bytes` sizes the workspace, not the message. `timeout` is in seconds; by default it is
     `R4D_TIMEOUT_MS`, or ten minutes. `exact=False` also allows sums in the switch's own order.
@@ -107,6 +108,7 @@ class Communicator:
         self.link: str = info.link.decode()
         self.multimem = bool(info.multimem)
         self._ordinal: int = info.device
+        self._tensors = arrays.Tensors.of(sys.modules.get("torch"))
         self._is_closed = False
         self._registered: list[Array] = []
 
@@ -120,6 +122,31 @@ class Communicator:
         stream: Any = None,
     ) -> Any:
         """The reduction of every rank's `x`. `out=x` works in place."""
+        # A decode step makes a hundred of these calls, so ordinary tensors take a short cut.
+        if kernel is None and stream is None and op == "sum" and type(x) is self._tensors.kind:
+            tensors, dtype, numel, here = self._tensors, x.dtype, x.numel(), self._ordinal
+            code = tensors.codes.get(dtype)
+            if code is not None and x.is_contiguous() and x.get_device() == here and not x.is_neg():
+                if out is None:
+                    result = tensors.empty_like(x)
+                elif out is x or (
+                    type(out) is tensors.kind
+                    and out.dtype is dtype
+                    and out.numel() == numel
+                    and out.is_contiguous()
+                    and out.get_device() == here
+                    and not out.is_neg()
+                ):
+                    result = out
+                else:
+                    result = None
+                if result is not None:
+                    stream = 0 if here < 0 else tensors.current_stream(here)
+                    if status := c.raw_all_reduce(
+                        self._handle, x.data_ptr(), result.data_ptr(), numel, code, 0, stream
+                    ):
+                        raise failure(status)
+                    return result
         stream = self._stream(stream)
         source = self._view("x", x, stream)
         code = _reducible(source)
@@ -144,7 +171,8 @@ class Communicator:
         code = _reducible(source)
         if not source.shape or source.shape[0] % self.world_size:
             raise InvalidArgument(
-                f"x has shape {source.shape}, whose first dimension does not split among {self.world_size} ranks"
+                f"x has shape {source.shape}, whose first dimension does not split "
+                f"among {self.world_size} ranks"
             )
         shape = (source.shape[0] // self.world_size, *source.shape[1:])
         out, target = self._output(x, source, out, shape, stream)
@@ -238,7 +266,7 @@ class Communicator:
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """An array on which collectives skip the staging copy. All ranks call together.
 
-        It is a tensor, or a NumPy array if the device is the CPU and `dtype` is not torch's own. Its
+        It is a tensor, or a NumPy array if the device is the CPU and `dtype` is not torch's. Its
         memory goes once it has been dropped, and also unregistered or its communicator closed.
         """
         shape, itemsize = arrays.as_shape(shape), arrays.dtype_facts(dtype)[1]
@@ -330,7 +358,8 @@ def _create_by_exchange(config: Any, exchange: Callable[[bytes], Sequence[bytes]
         joined = bytes(answer) if isinstance(answer, bytes | bytearray) else b"".join(answer)
         if len(joined) != size * config.world_size:
             raise InvalidArgument(
-                f"the exchange gave {len(joined)} bytes, not {size} from each of {config.world_size} ranks"
+                f"the exchange gave {len(joined)} bytes, "
+                f"not {size} from each of {config.world_size} ranks"
             )
         ctypes.memmove(into, joined, len(joined))
 

@@ -1,6 +1,7 @@
 """What this library is, and what it can serve."""
 
 import ctypes
+import json
 import operator
 import os
 from collections.abc import Callable
@@ -146,6 +147,14 @@ def library_path() -> str:
 
 def version() -> str:
     return str(fetch(bind("version", REF), TEXT).decode())
+
+
+def machine_id() -> str:
+    return str(fetch(bind("machine_id", REF), TEXT).decode())
+
+
+def survey() -> dict[str, Any]:
+    return dict(json.loads(fetch(bind("survey", REF), TEXT)))
 
 
 def constant(name: str) -> int:

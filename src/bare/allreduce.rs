@@ -109,7 +109,7 @@ pub unsafe fn oneshot<const W: usize>(
 fn algorithm_for(platform: Platform, world: usize, bytes: u64) -> Algorithm {
     let lamport_limit = match platform {
         Platform::Host => 4 << 10,
-        Platform::Cuda => STAGE_BYTES,
+        _ => STAGE_BYTES,
     };
     match world {
         _ if bytes <= lamport_limit => Algorithm::AllreduceLamport,

@@ -170,8 +170,13 @@ fn create(
     let mut meeting = Meeting::new(channel, timeout);
     let &Config { rank, world_size, max_bytes, exact, .. } = config;
     let platform = config.device.platform();
-    let settings = config.check().map(|_| Settings { platform, world_size, max_bytes, exact });
-    meeting.agree("agree on their settings", settings)?;
+    let chosen = settings::enabled().and(config.check()).map(|_| Settings {
+        platform,
+        world_size,
+        max_bytes,
+        exact,
+    });
+    meeting.agree("agree on their settings", chosen)?;
     let Equipment { program, watcher, side } =
         meeting.vote("prepare its device", equip(config, timeout))?;
     let device = program.device();
@@ -231,6 +236,12 @@ fn create(
         side,
     };
     communicator.check_known_answers(timeout)?;
+    let multimem = communicator.setting.multimem.as_ref().err().map_or("yes", String::as_str);
+    log::info!(
+        "rank {rank} of {world_size} is ready on {platform}: link {}, workspace {} bytes, multimem: {multimem}",
+        costs.link.name(),
+        layout.bytes
+    );
     Ok(communicator)
 }
 

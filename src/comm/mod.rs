@@ -120,7 +120,7 @@ impl Communicator {
         let defaults = defaults.map(|(key, number)| Keyword { key, value: Value::Number(number) });
         let query = Query::parse(&[&defaults, keywords].concat())?;
         ensure!(
-            query.world == world.into(),
+            query.world == u64::from(world),
             Unsupported,
             "world_size is {}, but this group has {world} ranks",
             query.world
@@ -165,6 +165,7 @@ impl Drop for Communicator {
 
 /// What `select` assumes when it is asked without a communicator.
 pub(crate) fn presumed_setting(query: &Query) -> Result<Setting> {
+    settings::enabled()?;
     let platform = settings::platform()?;
     platform.usable()?;
     let link = if platform == Platform::Host { Link::Memory } else { Link::Fabric };

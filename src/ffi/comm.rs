@@ -11,8 +11,8 @@ use super::queries::{answer, lend_verdicts, r4d_keyword, r4d_verdict, read_keywo
 use super::status::{R4D_OK, guard, r4d_status};
 use crate::comm::{Adopted, Allocation, Communicator, Config, Place};
 use crate::error::{Result, ensure, error};
+use crate::platform::Platform;
 use crate::platform::abi::MAX_RANKS;
-use crate::platform::{Link, Platform};
 use crate::select;
 
 /// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
@@ -226,12 +226,6 @@ pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info)
         // SAFETY: the header's contract.
         let (comm, struct_size) =
             (COMMUNICATORS.get(comm)?, unsafe { sized("info", info) }?.struct_size);
-        let link = match comm.setting().costs.link {
-            Link::Shared => c"shared",
-            Link::Fabric => c"nvlink",
-            Link::Pcie => c"pcie",
-            Link::Memory => c"cpu",
-        };
         let device = comm.device();
         let facts = r4d_info {
             struct_size,
@@ -239,7 +233,7 @@ pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info)
             world_size: comm.world_size().into(),
             device: if device.platform() == Platform::Host { -1 } else { device.ordinal() },
             workspace_bytes: comm.workspace_bytes(),
-            link: link.as_ptr(),
+            link: comm.setting().costs.link.c_name().as_ptr(),
             multimem: comm.setting().multimem.is_ok().into(),
         };
         // SAFETY: it is at least as long as ours.

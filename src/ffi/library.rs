@@ -1,10 +1,12 @@
-//! Facts about this library. None of these touches a driver.
+//! Facts about this library and this machine.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_void};
 
-use super::arguments::{out, text};
+use super::arguments::{c_string, out, text};
 use super::status::{guard, r4d_status};
-use crate::error::{ensure, error};
+use crate::error::{Result, ensure, error};
+use crate::{identity, platform};
 
 /// The ABI that this header describes. A library serves every ABI up to its own.
 pub const R4D_ABI_VERSION: u32 = 1;
@@ -69,4 +71,33 @@ pub unsafe extern "C" fn r4d_constant(name: *const c_char, value: *mut i64) -> r
         });
         Ok(())
     })
+}
+
+/// # Safety
+/// `place` is null or writable.
+unsafe fn lend_text(name: &str, place: *mut *const c_char, text: &str) -> Result<()> {
+    thread_local!(static LENT: RefCell<CString> = RefCell::default());
+    // SAFETY: the caller vouches for it.
+    let place = unsafe { out(name, place) }?;
+    LENT.set(c_string(text));
+    place.write(LENT.with_borrow(|lent| lent.as_ptr()));
+    Ok(())
+}
+
+/// A text that is equal for processes which can share a communicator, so that a host can group its
+/// ranks by machine. Touches no driver. It lasts until this thread next calls this function or
+/// `r4d_survey`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_machine_id(id: *mut *const c_char) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe { lend_text("id", id, &identity::this_machine()?) })
+}
+
+/// For bug reports, a JSON object with a member for each platform: what was compiled in, the driver,
+/// the devices and their links. It starts the driver but creates no context. The text lasts like that
+/// of `r4d_machine_id`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_survey(json: *mut *const c_char) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe { lend_text("json", json, &platform::survey().to_string()) })
 }

@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
+use std::io::Write;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
 use super::arguments::c_string;
 use crate::error::{ErrorKind, Result};
+use crate::settings;
 
 /// What every function returns. Later releases may add values: treat an unknown one as a failure.
 pub type r4d_status = i32;
@@ -40,15 +42,8 @@ thread_local! {
 /// Turns the body's error or panic into a status and a message.
 #[inline]
 pub fn guard(body: impl FnOnce() -> Result<()>) -> r4d_status {
-    static SILENCE: Once = Once::new();
-    SILENCE.call_once(|| {
-        let print = panic::take_hook();
-        panic::set_hook(Box::new(move |info| {
-            if !GUARDED.get() {
-                print(info);
-            }
-        }));
-    });
+    static PREPARE: Once = Once::new();
+    PREPARE.call_once(prepare);
     let outer = GUARDED.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     GUARDED.set(outer);
@@ -61,9 +56,31 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> r4d_status {
             (R4D_INTERNAL_ERROR, format!("a bug in r4d, please report it: {text}"))
         }
     };
+    if status != R4D_UNSUPPORTED {
+        log::warn!("{message}");
+    }
     // A destructor may call us while its thread exits; it then gets the status alone.
     let _ = LAST_ERROR.try_with(|last| last.replace(c_string(&message)));
     status
+}
+
+/// Silences our own panics, and starts the log if `R4D_LOG` asks for one.
+fn prepare() {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        if !GUARDED.get() {
+            print(info);
+        }
+    }));
+    let level = settings::log_level();
+    if level != log::LevelFilter::Off {
+        let mut logger = env_logger::Builder::new();
+        logger.format(|out, record| {
+            writeln!(out, "r4d[{}] {}: {}", std::process::id(), record.level(), record.args())
+        });
+        // A Rust host that links us may have a logger already.
+        let _ = logger.filter_level(level).try_init();
+    }
 }
 
 fn status_of(kind: ErrorKind) -> r4d_status {

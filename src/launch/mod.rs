@@ -15,7 +15,8 @@ use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::Stream;
 use crate::platform::abi::{
-    BYTES_PER_NOTE, Control, GREETING_CALL_BITS, Inbox, Launch, MAX_RANKS, Offer, PACK_BYTES, Terms,
+    BYTES_PER_NOTE, Control, Extra, GREETING_CALL_BITS, Inbox, Launch, MAX_RANKS, Offer,
+    PACK_BYTES, Terms,
 };
 
 /// Bytes that an `Inbox::control` needs for `lanes` lanes.
@@ -86,6 +87,13 @@ impl Group<'_> {
     pub unsafe fn launch(&self, call: &Call, stream: Stream) -> Result<()> {
         let (device, world) = (self.program.device(), self.inboxes.len() as u32);
         self.watcher.check()?;
+        log::debug!(
+            "rank {}: {} on {} bytes of {}",
+            self.rank,
+            call.algorithm.name(),
+            call.bytes,
+            call.dtype.name()
+        );
         let kernel = self.program.kernel(call.algorithm, call.dtype, call.reduce, world);
         let mut launch = Launch {
             input: call.input,
@@ -111,8 +119,10 @@ impl Group<'_> {
             }),
             multicast: self.multicast,
             settles: call.offers.is_some().into(),
-            offers: call.offers.copied().unwrap_or_default(),
-            terms: call.terms,
+            extra: match call.algorithm {
+                Algorithm::Agree => Extra { terms: call.terms },
+                _ => Extra { offers: call.offers.copied().unwrap_or_default() },
+            },
         };
         let piece = if call.algorithm.protocol() == Protocol::Lamport {
             self.stage_bytes

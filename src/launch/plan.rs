@@ -4,8 +4,8 @@
 //! rank count, the length and the slot size alone. Only the grid may depend on the card.
 
 use crate::algorithm::{Algorithm, Protocol};
-use crate::platform::abi::{MAX_BLOCKS, MAX_THREADS, PACK_BYTES};
-use crate::platform::{Device, Grid, Platform};
+use crate::platform::abi::{MAX_BLOCKS, PACK_BYTES};
+use crate::platform::{BLOCK_THREADS, Device, Grid, Platform};
 
 /// Larger scratch slots than this go unused.
 pub fn useful_slot_bytes(platform: Platform) -> u64 {
@@ -26,11 +26,11 @@ impl Tiling {
     fn of(platform: Platform, world: u64) -> Self {
         match platform {
             Platform::Host => Self { slices: 4, unit_packs: 64, step_packs: 2048, threads: 1 },
-            Platform::Cuda => Self {
+            _ => Self {
                 slices: (256 / world).min(MAX_BLOCKS as u64),
                 unit_packs: 512,
                 step_packs: 4096,
-                threads: MAX_THREADS,
+                threads: BLOCK_THREADS,
             },
         }
     }
@@ -78,7 +78,7 @@ impl Plan {
             return Self::untiled(packs.div_ceil(64).min(4), 1);
         }
         // A pack a thread, and small blocks first: they start sooner and use more load units.
-        let threads = packs.div_ceil(32).next_multiple_of(32).clamp(128, MAX_THREADS.into());
+        let threads = packs.div_ceil(32).next_multiple_of(32).clamp(128, BLOCK_THREADS.into());
         // More blocks only get in the way of the writes that they poll for. A power of two divides
         // the usual lengths evenly.
         let blocks = packs.div_ceil(threads).min(1 << (MAX_BLOCKS as u64 / ranks).ilog2());

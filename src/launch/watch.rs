@@ -7,7 +7,8 @@ use std::time::Duration;
 use crate::algorithm::ALGORITHMS;
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::abi::{
-    FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_TIMEOUT, Fault, Outcome, Watch,
+    FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_OVERLAP, FAULT_TIMEOUT, Fault, Outcome,
+    Watch,
 };
 use crate::platform::{Device, Memory};
 
@@ -93,6 +94,14 @@ fn describe(fault: Fault, anonymous: bool) -> Error {
         ),
         (FAULT_ABORTED, None) => (ErrorKind::Aborted, "this rank aborted".into()),
         (FAULT_ABORTED, Some(finder)) => (ErrorKind::PeerFailed, format!("{finder} aborted")),
+        (FAULT_OVERLAP, None) => (
+            ErrorKind::Mismatch,
+            "it overlapped another call of this rank; make each stream wait for the last call"
+                .into(),
+        ),
+        (FAULT_OVERLAP, Some(finder)) => {
+            (ErrorKind::PeerFailed, format!("two calls of {finder} overlapped"))
+        }
         (FAULT_LEFT_BEHIND, Some(finder)) => {
             (ErrorKind::PeerFailed, format!("{finder} gave up waiting for this rank"))
         }

@@ -9,7 +9,7 @@ pub const MAX_RANKS: usize = 16;
 /// The most blocks in a launch, and the most slices in a message.
 pub const MAX_BLOCKS: usize = 128;
 /// The most threads in a block.
-pub const MAX_THREADS: u32 = 512;
+pub const MAX_THREADS: u32 = 1024;
 /// Kernels move data in packs of this many bytes.
 pub const PACK_BYTES: u64 = 16;
 /// A Lamport stage has one note byte for this many payload bytes.
@@ -25,6 +25,8 @@ pub const FAULT_MISMATCH: u8 = 2;
 pub const FAULT_ABORTED: u8 = 3;
 /// A peer's wait for this rank reached its deadline.
 pub const FAULT_LEFT_BEHIND: u8 = 4;
+/// A launch began before this rank's last one had ended.
+pub const FAULT_OVERLAP: u8 = 5;
 
 /// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
 #[repr(C)]
@@ -93,8 +95,10 @@ pub struct Control {
     pub fault: u64,
     /// A `Fault` that a peer found.
     pub notice: u64,
-    /// Keeps the words that every launch loads apart from those that peers write in every launch.
-    pub padding: [u64; 30],
+    /// Keeps the words that every launch loads apart from those that every launch writes.
+    pub padding: [u64; 14],
+    /// The first counts the blocks of this rank's current launch that have yet to end.
+    pub unfinished: [u32; 32],
     /// By parity, then lane.
     pub greetings: [[u64; MAX_RANKS]; 2],
     /// By parity, then lane, then slice.
@@ -119,9 +123,18 @@ pub struct Offer {
     pub output: u64,
 }
 
+/// What only some kernels take.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub union Extra {
+    /// By peer.
+    pub offers: [Offer; MAX_RANKS],
+    pub terms: Terms,
+}
+
 /// The one argument of every kernel.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Launch {
     pub input: u64,
     pub output: u64,
@@ -157,7 +170,5 @@ pub struct Launch {
     pub multicast: u64,
     /// Whether the ranks exchange `offers`. Bare ranks do not.
     pub settles: u64,
-    /// By peer.
-    pub offers: [Offer; MAX_RANKS],
-    pub terms: Terms,
+    pub extra: Extra,
 }

@@ -4,6 +4,7 @@ pub mod abi;
 mod cuda;
 mod host;
 
+use std::ffi::CStr;
 use std::fmt;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -68,6 +69,21 @@ pub enum Link {
     Memory,
 }
 
+impl Link {
+    pub fn c_name(self) -> &'static CStr {
+        [c"shared", c"nvlink", c"pcie", c"cpu"][self as usize]
+    }
+
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("names are ASCII")
+    }
+}
+
+/// What was compiled in, and what this machine has. It creates no context.
+pub fn survey() -> serde_json::Value {
+    serde_json::json!({ "cuda": cuda::survey(), "host": { "usable": true } })
+}
+
 /// Where an array of the host's lies, for a peer that wants to map it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Export {
@@ -96,6 +112,9 @@ pub struct Kernel {
     starts_early: bool,
 }
 
+/// The threads in a usual block.
+pub const BLOCK_THREADS: u32 = abi::MAX_THREADS / 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
     pub blocks: u32,
@@ -114,7 +133,7 @@ pub trait Device: Send + Sync {
     /// Tells this device from every other in the process.
     fn id(&self) -> u64;
 
-    /// How many blocks of any kernel run at once.
+    /// How many blocks of `BLOCK_THREADS` run at once, whatever the kernel.
     fn resident_blocks(&self) -> u32;
 
     /// Zeroed memory that stays coherent with peers while kernels run.

@@ -37,6 +37,13 @@ pub fn record(op: &str, mut keywords: Vec<Keyword>, answer: &Result<&'static Row
     let mut asked = ASKED.lock();
     let before = asked.iter().rposition(|earlier| earlier.op == op && earlier.keywords == keywords);
     let count = before.map_or(0, |index| asked.remove(index).count) + 1;
+    if count == 1 {
+        let shown = Vec::from_iter(keywords.iter().map(ToString::to_string)).join(", ");
+        log::info!(
+            "select({op:?}, {shown}): {}",
+            answer.as_ref().map_or_else(String::as_str, |row| row.name())
+        );
+    }
     if asked.len() == MOST_QUESTIONS {
         asked.remove(0);
     }

@@ -1,5 +1,6 @@
 //! A host's question, and how it is read from keywords.
 
+use std::fmt;
 use std::str::FromStr;
 
 use crate::dtype::{Dtype, Reduce};
@@ -15,6 +16,15 @@ pub enum Value {
 pub struct Keyword {
     pub key: &'static str,
     pub value: Value,
+}
+
+impl fmt::Display for Keyword {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match &self.value {
+            Value::Number(number) => write!(out, "{}={number}", self.key),
+            Value::Text(text) => write!(out, "{}={text:?}", self.key),
+        }
+    }
 }
 
 impl Keyword {

@@ -24,9 +24,12 @@ def _rank(me: Rank) -> tuple[str | None, bytes, float]:
     inp, out = me.device.allocate(4 * NUMEL), me.device.allocate(4 * NUMEL)
     me.device.write(inp, _input(me.rank).tobytes())
     host = BareHost(me, max_bytes=2 << 20)
-    replay = me.device.capture(
-        lambda: [host.all_reduce(inp, out, NUMEL, FP32) for _ in range(CALLS)]
-    )
+
+    def calls() -> None:
+        for _ in range(CALLS):
+            host.all_reduce(inp, out, NUMEL, FP32)
+
+    replay = me.device.capture(calls)
     for _ in ("warm-up", "timed"):
         me.device.write(out, b"\xff" * 4 * NUMEL)
         me.barrier()

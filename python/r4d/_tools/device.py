@@ -82,7 +82,7 @@ class Gpu:
         self.synchronize()
         return address
 
-    # A copy that waits inside the driver can hold up other threads' launches, so wait outside first.
+    # A copy that waits inside the driver can hold up other threads' launches, so wait outside.
     def write(self, address: int, data: bytes) -> None:
         self.synchronize()
         cuda("cuMemcpyHtoDAsync_v2", address, data, len(data), self.stream)

@@ -22,7 +22,7 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 class _Board:
     """Shared memory through which the ranks swap small objects."""
 
-    def __init__(self, world: int, patience: float) -> None:
+    def __init__(self, world: int, patience: float | None) -> None:
         self.barrier = _PROCESSES.Barrier(world, timeout=patience)
         self.slots = [_PROCESSES.RawArray("c", _SLOT_BYTES) for _ in range(world)]
 
@@ -48,7 +48,7 @@ class Rank:
 
 @dataclass
 class _Job:
-    # The body and its arguments. Their modules may read the environment, so they load after it is set.
+    # The body and its arguments. Their modules may read the environment, so they load later.
     pickled_call: bytes
     world: int
     on_gpu: bool
@@ -81,7 +81,7 @@ def run_ranks(
     on_gpu: bool,
     threads: bool = False,
     environment: dict[str, str] | None = None,
-    patience: float = 300,
+    patience: float | None = 300,
 ) -> list[Any]:
     """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few."""
     settings = {
@@ -95,7 +95,9 @@ def run_ranks(
     running = {}
     for ranks in [range(world)] if threads else [[rank] for rank in range(world)]:
         reader, writer = _PROCESSES.Pipe(duplex=False)
-        running[reader] = _PROCESSES.Process(target=job.run_process, args=(ranks, writer))
+        running[reader] = _PROCESSES.Process(
+            target=job.run_process, args=(ranks, writer), daemon=True
+        )
         running[reader].start()
         writer.close()
 

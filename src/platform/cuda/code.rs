@@ -14,6 +14,15 @@ struct Aligned<T: ?Sized>(T);
 
 include!(concat!(env!("OUT_DIR"), "/cuda_code.rs"));
 
+/// "12.9" for 12090.
+pub fn version_name(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+pub fn compute_capability(device: CUdevice) -> Result<i32> {
+    Ok(driver::attribute(device, MAJOR)? * 10 + driver::attribute(device, MINOR)?)
+}
+
 pub fn image(file: &str) -> Result<&'static [u8]> {
     let found = IMAGES.iter().find(|(name, _)| *name == file);
     found.map(|(_, image)| &image.0).ok_or_else(|| error!(System, "no CUDA code for {file}"))
@@ -26,8 +35,7 @@ pub fn has_multimem(device: CUdevice) -> Result<bool> {
 
 /// Says why `device` cannot run this build under a driver of this version, if it cannot.
 pub fn runs_on(device: CUdevice, driver: i32) -> Result<()> {
-    let sm = driver::attribute(device, MAJOR)? * 10 + driver::attribute(device, MINOR)?;
-    fits(TOOLKIT, ARCHITECTURES, sm, driver)
+    fits(TOOLKIT, ARCHITECTURES, compute_capability(device)?, driver)
 }
 
 fn fits(toolkit: i32, built: &[i32], sm: i32, driver: i32) -> Result<()> {
@@ -40,14 +48,13 @@ fn fits(toolkit: i32, built: &[i32], sm: i32, driver: i32) -> Result<()> {
     );
     // Binaries load under any driver of their major version, but PTX needs the minor one too.
     let needed = if has_binary { toolkit / 1000 * 1000 } else { toolkit };
-    let show = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
     ensure!(
         driver >= needed,
         Unsupported,
         "this r4d.so was built with CUDA {}, but the driver supports only {}; update the driver, \
          or build with an older nvcc",
-        show(toolkit),
-        show(driver)
+        version_name(toolkit),
+        version_name(driver)
     );
     Ok(())
 }

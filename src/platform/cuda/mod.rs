@@ -6,6 +6,7 @@ mod driver;
 mod memory;
 mod multicast;
 mod stream;
+mod survey;
 mod topology;
 mod vmm;
 
@@ -28,6 +29,7 @@ use crate::error::{Result, ensure, error};
 use context::Context;
 use driver::call;
 use memory::{Facts, Held};
+pub use survey::survey;
 
 /// Hosts ask before they choose a device, so every visible one must be able to run our code.
 pub fn usable() -> Result<()> {

@@ -1,0 +1,5 @@
+"""r4d for PyTorch hosts, with `torch.distributed` as the fallback."""
+
+from .collectives import Collectives
+
+__all__ = ["Collectives"]

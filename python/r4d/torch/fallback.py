@@ -1,0 +1,89 @@
+"""The collectives by `torch.distributed`, for any tensor, on contiguous inputs."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._library import parse_reduce
+
+# In the order of r4d's numbers.
+_OPS = ("SUM", "PRODUCT", "MIN", "MAX", "AVG")
+# Dtypes that NCCL or gloo cannot reduce, and ones that hold their values and wrap alike.
+_WIDER = {
+    torch.bool: torch.int32,
+    torch.int16: torch.int32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+}
+_TOP_BIT = -(1 << 63)
+
+
+class Fallback:
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self.group, self.world_size = group, dist.get_world_size(group)
+        served = {pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")}
+        # An NCCL group cannot carry a CPU tensor, so that goes by way of this rank's GPU.
+        self._detour = None if "cpu" in served else device
+
+    def all_reduce(self, x: torch.Tensor, op: Any) -> torch.Tensor:
+        return self._reduce(x, op, scatters=False).view(x.shape)
+
+    def reduce_scatter(self, x: torch.Tensor, op: Any) -> torch.Tensor:
+        return self._reduce(x, op, scatters=True).view(len(x) // self.world_size, *x.shape[1:])
+
+    def all_gather(self, x: torch.Tensor) -> torch.Tensor:
+        rows, *rest = x.shape or (1,)
+        out = self._carried(x).new_empty(rows * self.world_size, *rest)
+        if x.numel():
+            dist.all_gather_into_tensor(_as_bytes(out), _as_bytes(self._carried(x)), self.group)
+        return out.to(x.device)
+
+    def broadcast(self, x: torch.Tensor, root: int) -> None:
+        carried = self._carried(x)
+        if x.numel():
+            dist.broadcast(_as_bytes(carried), dist.get_global_rank(self.group, root), self.group)
+        if carried is not x:
+            x.copy_(carried)
+
+    def _carried(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self._detour) if self._detour and x.is_cpu else x
+
+    def _reduce(self, x: torch.Tensor, op: Any, scatters: bool) -> torch.Tensor:
+        name, flat = _OPS[parse_reduce(op)], self._carried(x).view(-1)
+        # No backend has u64. As i64 it wraps alike, and with the top bit flipped it sorts alike.
+        flip = _TOP_BIT if x.dtype == torch.uint64 and name in ("MIN", "MAX") else 0
+        if x.dtype == torch.uint64:
+            total = flat.view(torch.int64) ^ flip
+        else:
+            is_fp8 = x.is_floating_point() and x.itemsize == 1
+            total = flat.to(
+                torch.float32 if is_fp8 else _WIDER.get(x.dtype, x.dtype), copy=not scatters
+            )
+
+        # Not every backend has an average.
+        summed = getattr(dist.ReduceOp, "SUM" if name == "AVG" else name)
+        if x.numel() and scatters:
+            whole, total = total, total.new_empty(len(total) // self.world_size)
+            dist.reduce_scatter_tensor(total, whole, summed, self.group)
+        elif x.numel():
+            dist.all_reduce(total, summed, self.group)
+        if name == "AVG":
+            total = self._divided(total, x.dtype)
+        return ((total ^ flip).view(x.dtype) if x.dtype == torch.uint64 else total.to(x.dtype)).to(
+            x.device
+        )
+
+    def _divided(self, total: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        count = self.world_size
+        if dtype.is_floating_point or dtype.is_complex:
+            return total / count
+        if dtype == torch.uint64:
+            half = (total >> 1) & ~_TOP_BIT
+            return half // count * 2 + (half % count * 2 + (total & 1)) // count
+        wrapped = total if dtype == torch.bool else total.to(dtype).to(total.dtype)
+        return torch.div(wrapped, count, rounding_mode="trunc")
+
+
+def _as_bytes(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
