@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ._library import INT, REF, TEXT, bind, library, struct
+from ._library import INT, REF, TEXT, bind, struct
 from .errors import InvalidArgument
 from .queries import kernels
 
@@ -54,8 +54,6 @@ class Collective:
         raise InvalidArgument(f"kernel {kernel!r} is none of {', '.join(self._rows)}")
 
 
-raw_all_reduce = library["r4d_comm_all_reduce"]
-raw_all_reduce.argtypes = [INT] * 7
 all_reduce = Collective("allreduce", "comm_all_reduce", 7)
 reduce_scatter = Collective("reduce_scatter", "comm_reduce_scatter", 7)
 all_gather = Collective("all_gather", "comm_all_gather", 6)

@@ -57,28 +57,6 @@ class Array:
         return _CODES.get(self.dtype)
 
 
-@dataclass(slots=True)
-class Tensors:
-    """What the quickest calls need of torch, looked up once."""
-
-    kind: Any = None
-    codes: dict[Any, int] = field(default_factory=dict)
-    empty_like: Any = None
-    current_stream: Any = None
-
-    @classmethod
-    def of(cls, torch: Any) -> "Tensors":
-        if torch is None:
-            return cls()
-        codes = {getattr(torch, name): code for name, code in _CODES.items()}
-        return cls(
-            torch.Tensor,
-            codes,
-            torch.empty_like,
-            getattr(torch._C, "_cuda_getCurrentRawStream", None),
-        )
-
-
 def as_shape(shape: Any) -> tuple[int, ...]:
     sizes = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
     if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):

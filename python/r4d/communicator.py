@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ from typing import Any
 
 from . import _comm_calls as c
 from . import arrays, queries
-from ._library import INT, failure, fetch, fitting, parse_reduce, sized, spelling
+from ._library import INT, fetch, fitting, parse_reduce, sized, spelling
+from ._quick import quick_sum
 from .arrays import Array
 from .errors import InvalidArgument, Unsupported
 
@@ -108,7 +108,7 @@ class Communicator:
         self.link: str = info.link.decode()
         self.multimem = bool(info.multimem)
         self._ordinal: int = info.device
-        self._tensors = arrays.Tensors.of(sys.modules.get("torch"))
+        self._quick_sum = quick_sum(self._handle, info.device)
         self._is_closed = False
         self._registered: list[Array] = []
 
@@ -122,31 +122,9 @@ class Communicator:
         stream: Any = None,
     ) -> Any:
         """The reduction of every rank's `x`. `out=x` works in place."""
-        # A decode step makes a hundred of these calls, so ordinary tensors take a short cut.
-        if kernel is None and stream is None and op == "sum" and type(x) is self._tensors.kind:
-            tensors, dtype, numel, here = self._tensors, x.dtype, x.numel(), self._ordinal
-            code = tensors.codes.get(dtype)
-            if code is not None and x.is_contiguous() and x.get_device() == here and not x.is_neg():
-                if out is None:
-                    result = tensors.empty_like(x)
-                elif out is x or (
-                    type(out) is tensors.kind
-                    and out.dtype is dtype
-                    and out.numel() == numel
-                    and out.is_contiguous()
-                    and out.get_device() == here
-                    and not out.is_neg()
-                ):
-                    result = out
-                else:
-                    result = None
-                if result is not None:
-                    stream = 0 if here < 0 else tensors.current_stream(here)
-                    if status := c.raw_all_reduce(
-                        self._handle, x.data_ptr(), result.data_ptr(), numel, code, 0, stream
-                    ):
-                        raise failure(status)
-                    return result
+        is_plain = kernel is None and stream is None and op == "sum"
+        if is_plain and (result := self._quick_sum(x, out)) is not None:
+            return result
         stream = self._stream(stream)
         source = self._view("x", x, stream)
         code = _reducible(source)

@@ -118,13 +118,17 @@ def _eager_host_microseconds(
     out = torch.empty_like(x)
     forms: dict[str, Call] = {
         "Communicator with out=": lambda: comm.all_reduce(x, out),
+        "Communicator": lambda: comm.all_reduce(x),
         "Collectives with out=": lambda: collectives.all_reduce(x, out),
         "Collectives": lambda: collectives.all_reduce(x),
         "fallback": lambda: dist.all_reduce(out),
     }
 
-    def sample(call: Call, count: int = 40) -> float:
+    def sample(call: Call, count: int = 100) -> float:
         me.barrier()
+        # The barrier has put this thread to sleep, which a decode loop never does.
+        for _ in range(20):
+            call()
         start = time.perf_counter()
         for _ in range(count):
             call()
@@ -133,7 +137,7 @@ def _eager_host_microseconds(
             torch.cuda.synchronize()
         return took / count * 1e6
 
-    return {name: statistics.median(sample(call) for _ in range(9)) for name, call in forms.items()}
+    return {name: statistics.median(sample(call) for _ in range(5)) for name, call in forms.items()}
 
 
 def run(

@@ -66,9 +66,11 @@ class Collectives:
             None if self._machines.reason else self._machines.local
         )
         self.disabled = self.communicator is None
+        self._quick_sum: Any = self.communicator and self.communicator._quick_sum
         self.counts = {"r4d": 0, "fallback": 0}
         self._fallback = Fallback(group, self.device)
         self._reasons: dict[tuple[Any, ...], str] = {}
+        self._served_sums: set[tuple[torch.dtype, int]] = set()
         self._logged: set[str] = set()
         self._number = next(_numbers)
         ops.LIVE[self._number] = self
@@ -77,7 +79,14 @@ class Collectives:
         """The reduction of every rank's `x`. `out=x` works in place."""
         if is_compiling():
             return _into(out, ops.all_reduce(x, self._number, _op_name(op)))
+        # The short cut takes only tensors on the communicator's kind of device.
+        is_served = op == "sum" and (x.dtype, x.numel()) in self._served_sums
+        if is_served and (result := self._quick_sum(x, out)) is not None:
+            self.counts["r4d"] += 1
+            return result
         if comm := self._route("allreduce", x, op):
+            if op == "sum":
+                self._served_sums.add((x.dtype, x.numel()))
             if out is None or _is_plain(out):
                 return comm.all_reduce(_plain(x), out, op)
             return _into(_checked(out, x, x.numel()), comm.all_reduce(_plain(x), None, op))
@@ -153,7 +162,7 @@ class Collectives:
             dist.destroy_process_group(self._machines.across)
         self._machines = machines.Machines(None, None, "r4d has been closed")
         self.communicator, self.disabled = None, True
-        self._reasons.clear()
+        self._forget()
 
     def __enter__(self) -> "Collectives":
         return self
@@ -162,6 +171,10 @@ class Collectives:
         if kind is not None and self._machines.local is not None:
             self._machines.local.abort()
         self.close()
+
+    def _forget(self) -> None:
+        self._reasons.clear()
+        self._served_sums.clear()
 
     def _route(self, collective: str, x: Tensor, op: Any = "sum") -> Communicator | None:
         if self._reason(collective, x, op):
@@ -176,7 +189,7 @@ class Collectives:
         reason = self._reasons.get(question)
         if reason is None:
             if len(self._reasons) >= _MOST_REMEMBERED:
-                self._reasons.clear()
+                self._forget()
             reason = self._reasons[question] = self._ask(collective, x, op)
             # One cause is one line, whatever figures it quotes for each size.
             gist = collective + re.sub(r"\b\d+\b", "", reason)

@@ -65,7 +65,10 @@ class Fallback:
         summed = getattr(dist.ReduceOp, "SUM" if name == "AVG" else name)
         if x.numel() and scatters:
             whole, total = total, total.new_empty(len(total) // self.world_size)
-            dist.reduce_scatter_tensor(total, whole, summed, self.group)
+            # NCCL scatters no complex numbers, but their parts add like any others.
+            as_reals = x.is_complex() and summed == dist.ReduceOp.SUM
+            both = (torch.view_as_real(y).view(-1) if as_reals else y for y in (total, whole))
+            dist.reduce_scatter_tensor(*both, summed, self.group)
         elif x.numel():
             dist.all_reduce(total, summed, self.group)
         if name == "AVG":
