@@ -161,6 +161,100 @@ typedef struct r4d_verdict {
   const char *reason;
 } r4d_verdict;
 
+// For each row, with `y` the exact sum of the ranks' `inp`, rounded to `dtype`:
+//
+// - `v = y + residual`, in fp32, and `residual_out = v`, rounded
+// - `n = v * weight / sqrt(mean(v * v) + eps)`, rounded
+// - without `scale_out`, `out = n`
+// - with it, `scale_out = max(max(abs(n)) / 448, 1 / (448 * 512))`, and `out` is
+//   `n * (1 / scale_out)` as fp8 e4m3fn, clamped to +-448
+//
+// Arrays are contiguous. An output of `dtype` may be `inp` or `residual` itself.
+typedef struct r4d_rmsnorm {
+  // `sizeof(r4d_rmsnorm)`.
+  uint64_t struct_size;
+  uint64_t rows;
+  // A multiple of 8, up to 16384.
+  uint64_t cols;
+  // bf16 or fp16.
+  int64_t dtype;
+  const void *inp;
+  // May be null. All ranks hold the same values in it, and in `weight`.
+  const void *residual;
+  // `cols` elements.
+  const void *weight;
+  double eps;
+  // 1 uses `1 + weight` in place of `weight`.
+  int64_t unit_offset;
+  void *out;
+  // May be null.
+  void *residual_out;
+  // One for each row, or null.
+  float *scale_out;
+} r4d_rmsnorm;
+
+// A bias on bf16 logits, from each row's previous token t. It is row `slot_of_token[t]` of `cache`,
+// or if that number is negative, for each token v the fp32 dot product of `w1[t]` and `w2[v]`,
+// rounded to bf16. Strides count elements, and the three matrices are bf16.
+typedef struct r4d_markov {
+  // `sizeof(r4d_markov)`.
+  uint64_t struct_size;
+  // A token for each row, on the device, alike on all ranks. It may be the call's own `token`.
+  const void *previous;
+  int64_t previous_stride;
+  // i32 or i64, like `slot_dtype`.
+  int64_t previous_dtype;
+  // The whole vocabulary's size.
+  uint64_t vocab_size;
+  // `vocab_size` elements.
+  const void *slot_of_token;
+  int64_t slot_dtype;
+  // `slots` rows of `shard_size`.
+  const void *cache;
+  int64_t cache_stride;
+  uint64_t slots;
+  // `vocab_size` contiguous rows of `rank`.
+  const void *w1;
+  // `shard_size` contiguous rows of `rank`.
+  const void *w2;
+  uint64_t rank;
+} r4d_markov;
+
+// Draws a token for each row from its 32 largest logits over all ranks, with the same results on
+// every rank. The ranks differ only in their shards, which must not overlap.
+typedef struct r4d_sampling {
+  // `sizeof(r4d_sampling)`.
+  uint64_t struct_size;
+  uint64_t rows;
+  // This rank has the logits of the `shard_size` tokens from `vocab_offset` on.
+  uint64_t shard_size;
+  uint64_t vocab_offset;
+  const void *logits;
+  // Elements from one row to the next.
+  int64_t logits_stride;
+  // bf16, fp16 or fp32.
+  int64_t dtype;
+  // For each row: seed, round and position.
+  const int64_t *keys;
+  // For each row, 0 to take the best token. Null samples every row.
+  const uint8_t *sample;
+  // Above zero.
+  double temperature;
+  // Added to each position.
+  int64_t step;
+  // May be null.
+  const struct r4d_markov *markov;
+  // One for each row.
+  int32_t *token;
+  // 32 for each row, ascending; -1 where there is no candidate.
+  int32_t *ids;
+  // 32 for each row: the probabilities that were drawn from, or zeros for a greedy row.
+  float *q;
+  // For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, or a previous token or slot
+  // that does not exist; or 2 if the exchange failed. Its token is then 0.
+  int32_t *error;
+} r4d_sampling;
+
 // One row of the kernel table.
 typedef struct r4d_kernel {
   uint64_t struct_size;
@@ -321,6 +415,51 @@ r4d_status r4d_ar_oneshot_3rank_exact(void *my_scratch,
                                       int64_t drain,
                                       int64_t acq);
 
+// A lossy sum of bf16 or fp16 that sends 50 bytes for each 128, with the same bits on both ranks and a
+// relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
+// with that on one set of buffers.
+//
+// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
+// NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
+r4d_status r4d_ar_oneshot_2rank_wht6(void *peer_scratch,
+                                     void *my_scratch,
+                                     void *peer_flags,
+                                     void *my_flags,
+                                     void *seq,
+                                     void *loc_pack,
+                                     int64_t slot_bytes,
+                                     int64_t scale_offset,
+                                     const void *inp,
+                                     void *out,
+                                     int64_t numel,
+                                     int64_t dtype,
+                                     void *stream,
+                                     int64_t nblocks,
+                                     int64_t nthreads,
+                                     int64_t drain,
+                                     int64_t acq);
+
+// `r4d_rmsnorm` in bf16, with `1 + weight` and fp8 output, for up to 512 rows that fit a slot. It takes
+// the buffers of `r4d_ar_oneshot_2rank_exact`, under the same rules. No array may be null.
+r4d_status r4d_ar_oneshot_2rank_exact_nq(void *peer_scratch,
+                                         void *my_scratch,
+                                         void *peer_flags,
+                                         void *my_flags,
+                                         void *seq,
+                                         int64_t slot16,
+                                         const void *inp,
+                                         const void *residual,
+                                         const void *weight,
+                                         void *q_out,
+                                         void *scale_out,
+                                         void *residual_out,
+                                         int64_t rows,
+                                         int64_t cols,
+                                         double eps,
+                                         void *stream,
+                                         int64_t drain,
+                                         int64_t acq);
+
 // `out` becomes the reduction of every rank's `numel` elements at `inp`, with the same bits on all.
 //
 // This holds for every collective: all ranks call together, with the same `numel`, `dtype` (an
@@ -458,6 +597,17 @@ r4d_status r4d_comm_register_mapped(struct r4d_comm *comm, void *const *pointers
 // afterwards.
 r4d_status r4d_comm_unregister(struct r4d_comm *comm, void *pointer);
 
+// All-reduce, residual and RMSNorm in one launch, with the same bits on all ranks. The rules of
+// `r4d_comm_all_reduce` apply.
+r4d_status r4d_comm_allreduce_rmsnorm(struct r4d_comm *comm,
+                                      const struct r4d_rmsnorm *call,
+                                      void *stream);
+
+// The top-32 sampler, in one launch for up to 128 rows. The rules of `r4d_comm_all_reduce` apply.
+r4d_status r4d_comm_sample_top32(struct r4d_comm *comm,
+                                 const struct r4d_sampling *call,
+                                 void *stream);
+
 // The loaded library's `R4D_ABI_VERSION`. Touches no driver.
 r4d_status r4d_abi_version(int64_t *version);
 
@@ -486,12 +636,13 @@ r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);
 // The `R4D_REDUCE_` number for a name such as "sum" or "MAX".
 r4d_status r4d_parse_reduce(const char *name, int64_t *reduce);
 
-// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather" or "broadcast")
-// under the keywords:
+// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather", "broadcast",
+// "allreduce_rmsnorm" or "sample_top32") under the keywords:
 //
 // - `world_size`: required
 // - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
 // - `numel`: the elements in a rank's input; some size unless given
+// - `rows`, `cols`: the input's shape, for the last two ops
 // - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
 // - `exact`: 1 unless given
 // - `comm`: 1 if the host will call an all-reduce answer with a communicator
@@ -617,6 +768,16 @@ r4d_status r4d_broadcast_chunked(struct r4d_comm *comm,
                                  int64_t root,
                                  const struct r4d_broadcast_options *options,
                                  void *stream);
+
+// The same as `r4d_comm_allreduce_rmsnorm`.
+r4d_status r4d_allreduce_rmsnorm_lamport(struct r4d_comm *comm,
+                                         const struct r4d_rmsnorm *call,
+                                         void *stream);
+
+// The same as `r4d_comm_sample_top32`.
+r4d_status r4d_sample_top32_lamport(struct r4d_comm *comm,
+                                    const struct r4d_sampling *call,
+                                    void *stream);
 
 // Why this thread's latest failed call failed; empty if none has. It is never null, and lasts
 // until this thread's next failure. This is the one function that returns no status.

@@ -24,6 +24,18 @@ constexpr static const uint64_t BYTES_PER_NOTE = 8;
 /// A greeting is a call's signature above this many low bits of its call number.
 constexpr static const uint32_t GREETING_CALL_BITS = 12;
 
+/// The most packs that a slice of the compressed all-reduce takes in a step.
+constexpr static const uint32_t WHT6_TILE_PACKS = 1024;
+
+/// The longest row that can be normalised, in packs.
+constexpr static const uint32_t NORM_ROW_PACKS = 2048;
+
+/// The sampler keeps this many tokens of each row.
+constexpr static const uintptr_t CANDIDATES = 32;
+
+/// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
+constexpr static const uint32_t SAMPLE_ROW_PACKS = 17;
+
 /// A wait reached its deadline.
 constexpr static const uint8_t FAULT_TIMEOUT = 1;
 
@@ -86,11 +98,73 @@ struct Terms {
   uint64_t words[5];
 };
 
+/// The rest of an all-reduce with a norm. The input holds `rows` rows. Absent arrays are 0.
+struct Norm {
+  uint64_t residual;
+  uint64_t weight;
+  uint64_t residual_out;
+  /// If present, the output is fp8.
+  uint64_t scale_out;
+  uint32_t rows;
+  uint32_t row_packs;
+  float eps;
+  /// Added to each weight.
+  float weight_offset;
+};
+
+/// Rows of an array, which may run backwards or coincide.
+struct Strided {
+  uint64_t first;
+  /// In bytes, modulo 2^64.
+  uint64_t stride;
+};
+
+/// The sampler's bias, which follows from each row's previous token.
+struct Markov {
+  Strided previous;
+  Strided cache;
+  uint64_t slot_of_token;
+  uint64_t w1;
+  uint64_t w2;
+  /// Rows of `slot_of_token` and `w1`; 0 if there is no bias.
+  uint32_t tokens;
+  /// Rows of `cache`.
+  uint32_t slots;
+  /// Bytes in a row of `w1` or `w2`.
+  uint32_t factor_bytes;
+  /// Bytes in an element of `previous` and of `slot_of_token`: 4 or 8.
+  uint16_t previous_bytes;
+  uint16_t slot_bytes;
+};
+
+/// The sampler's arguments. `Launch::slices` tiles share each row.
+struct Sampling {
+  Strided logits;
+  uint64_t keys;
+  /// 0 if every row samples.
+  uint64_t sample;
+  uint64_t token;
+  uint64_t ids;
+  uint64_t q;
+  uint64_t error;
+  /// A `Tally`.
+  uint64_t tally;
+  uint64_t step;
+  float temperature;
+  uint32_t rows;
+  /// This rank's shard has the `width` ids from `offset` on.
+  uint32_t offset;
+  uint32_t width;
+  Markov markov;
+};
+
 /// What only some kernels take.
 union Extra {
   /// By peer.
   Offer offers[MAX_RANKS];
   Terms terms;
+  Norm norm;
+  Sampling sampling;
 };
 
 /// The one argument of every kernel.
@@ -188,6 +262,14 @@ struct Outcome {
   uint16_t dissenter;
   /// The index of a word on which `dissenter` differs.
   uint16_t word;
+};
+
+/// Where the sampler's blocks leave their candidates for the last of them.
+struct Tally {
+  /// By row, the tiles that have finished. All zero between launches.
+  uint32_t finished[MAX_BLOCKS];
+  /// By block.
+  uint64_t candidates[MAX_BLOCKS][CANDIDATES];
 };
 
 }  // namespace r4d

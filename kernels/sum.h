@@ -32,6 +32,23 @@ struct Fp32 {
   }
 };
 
+// Between a pack of a 16-bit type and its eight values.
+template <class Type>
+R4D_FN void widen_pack(Pack pack, float* values) {
+  R4D_UNROLL
+  for (u32 k = 0; k < 4; ++k) {
+    const Floats wide = Type::widen(pack.word[k]);
+    values[2 * k] = wide.low, values[2 * k + 1] = wide.high;
+  }
+}
+template <class Type>
+R4D_FN Pack narrow_pack(const float* values) {
+  Pack pack;
+  R4D_UNROLL
+  for (u32 k = 0; k < 4; ++k) pack.word[k] = Type::narrow({values[2 * k], values[2 * k + 1]});
+  return pack;
+}
+
 // A reducer takes each rank's pack in `add`, and gives a `result`.
 template <class Type>
 class Sum {

@@ -29,6 +29,15 @@
   R4D_ENTRY(body##_fp16_any, r4d::body<r4d::Fp16>) \
   R4D_ENTRY(body##_fp32_any, r4d::body<r4d::Fp32>)
 
+// For the two 16-bit types.
+#define R4D_HALF_KERNEL(body)                  \
+  R4D_EACH_WORLD(body##_bf16, body, r4d::Bf16) \
+  R4D_EACH_WORLD(body##_fp16, body, r4d::Fp16)
+
+#define R4D_TILED_HALF_KERNEL(body)                \
+  R4D_ENTRY(body##_bf16_any, r4d::body<r4d::Bf16>) \
+  R4D_ENTRY(body##_fp16_any, r4d::body<r4d::Fp16>)
+
 #define R4D_GATHERING_KERNEL(body) R4D_EACH_WORLD(body, body)
 
 #define R4D_SINGLE_KERNEL(body) R4D_ENTRY(body##_any, r4d::body)

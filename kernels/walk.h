@@ -18,6 +18,11 @@ class Walk {
     return Tile(address, launch_.bytes, first(step, k), launch_.tile_packs);
   }
   R4D_FN u32 bytes(u32 step, u32 k = 0) const { return tile(0, step, k).bytes(); }
+  // The pack at which it begins.
+  R4D_FN u64 first(u32 step, u32 k) const {
+    return (u64{step} * launch_.slices + slice_) * (width_ * launch_.tile_packs) +
+           k * launch_.tile_packs;
+  }
 
   // Poisons this slice of the array at `address`.
   R4D_FN void spoil(u64 address) const {
@@ -30,11 +35,6 @@ class Walk {
   }
 
  private:
-  R4D_FN u64 first(u32 step, u32 k) const {
-    return (u64{step} * launch_.slices + slice_) * (width_ * launch_.tile_packs) +
-           k * launch_.tile_packs;
-  }
-
   const Launch& launch_;
   const u32 slice_, width_;
 };

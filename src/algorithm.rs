@@ -3,9 +3,16 @@
 use std::str::FromStr;
 
 use crate::error::{Error, Result, error};
+use crate::platform::abi::NORM_ROW_PACKS;
 
 /// The longest message. A call's signature has room for no more.
 pub const MAX_MESSAGE_BYTES: u64 = (1 << 38) - 1;
+/// Values in a group of the compressed all-reduce.
+pub const WHT6_GROUP: u64 = 64;
+pub const MAX_NORM_COLS: u64 = NORM_ROW_PACKS as u64 * 8;
+pub const MAX_BARE_NORM_ROWS: u64 = 512;
+/// Token ids are `int32_t`.
+pub const MAX_TOKENS: u64 = i32::MAX as u64;
 
 /// A collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,14 +22,34 @@ pub enum Op {
     ReduceScatter,
     AllGather,
     Broadcast,
+    AllreduceRmsnorm,
+    SampleTop32,
 }
 
 impl Op {
-    const ALL: [Self; 4] = [Self::Allreduce, Self::ReduceScatter, Self::AllGather, Self::Broadcast];
+    const ALL: [Self; 6] = [
+        Self::Allreduce,
+        Self::ReduceScatter,
+        Self::AllGather,
+        Self::Broadcast,
+        Self::AllreduceRmsnorm,
+        Self::SampleTop32,
+    ];
 
     /// Its name in `select`.
     pub fn name(self) -> &'static str {
-        ["allreduce", "reduce_scatter", "all_gather", "broadcast"][self as usize]
+        [
+            "allreduce",
+            "reduce_scatter",
+            "all_gather",
+            "broadcast",
+            "allreduce_rmsnorm",
+            "sample_top32",
+        ][self as usize]
+    }
+
+    pub(crate) fn is_fused(self) -> bool {
+        matches!(self, Self::AllreduceRmsnorm | Self::SampleTop32)
     }
 }
 
@@ -53,6 +80,9 @@ pub enum Algorithm {
     AllGatherDirect,
     BroadcastChunked,
     Agree,
+    AllreduceWht6,
+    AllreduceRmsnorm,
+    SampleTop32,
 }
 
 /// How an algorithm cuts up its message.
@@ -72,6 +102,8 @@ pub enum Variants {
     Reducing,
     TiledReducing,
     Multimem,
+    Half,
+    TiledHalf,
     Gathering,
     Single,
 }
@@ -81,7 +113,7 @@ use Protocol::*;
 use Variants::*;
 
 /// In the order of the enum.
-pub const ALGORITHMS: [(Algorithm, &str, Protocol, Variants); 12] = [
+pub const ALGORITHMS: [(Algorithm, &str, Protocol, Variants); 15] = [
     (AllreduceLamport, "allreduce_lamport", Lamport, Reducing),
     (AllreduceFlag, "allreduce_flag", OneTile, TiledReducing),
     (AllreduceTwoshot, "allreduce_twoshot", TilePerRank, TiledReducing),
@@ -94,6 +126,9 @@ pub const ALGORITHMS: [(Algorithm, &str, Protocol, Variants); 12] = [
     (AllGatherDirect, "all_gather_direct", OneTile, Single),
     (BroadcastChunked, "broadcast_chunked", OneTile, Single),
     (Agree, "agree", Lamport, Single),
+    (AllreduceWht6, "allreduce_wht6", OneTile, TiledHalf),
+    (AllreduceRmsnorm, "allreduce_rmsnorm", Lamport, Half),
+    (SampleTop32, "sample_top32", Lamport, Single),
 ];
 
 impl Algorithm {

@@ -63,6 +63,21 @@ impl Dtype {
         DTYPES.into_iter().map(|row| row.0)
     }
 
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Fp16)
+    }
+
+    /// Small whole numbers as a tuned type, or as `I32`.
+    pub(crate) fn encode(self, values: impl Iterator<Item = i32>) -> Vec<u8> {
+        let bytes = |value: i32| match self {
+            Self::Bf16 => half::bf16::from_f32(value as f32).to_ne_bytes().to_vec(),
+            Self::Fp16 => half::f16::from_f32(value as f32).to_ne_bytes().to_vec(),
+            Self::Fp32 => (value as f32).to_ne_bytes().to_vec(),
+            _ => value.to_ne_bytes().to_vec(),
+        };
+        values.flat_map(bytes).collect()
+    }
+
     /// Bytes in an element.
     pub fn size(self) -> u64 {
         DTYPES[self as usize].1

@@ -6,6 +6,7 @@ mod comm;
 mod dtype;
 mod error;
 mod ffi;
+mod fused;
 mod identity;
 mod launch;
 mod platform;

@@ -11,7 +11,7 @@ from guarded import Guarded
 KIB, MIB = 1 << 10, 1 << 20
 ROWS = {}
 for _row in r4d.kernels():
-    if _row["family"] != "oneshot":
+    if _row["family"] != "oneshot" and "[rows" not in _row["shape"]:
         ROWS.setdefault(_row["op"], []).append(_row["name"])
 INEXACT = ["allreduce_multimem", "reduce_scatter_multimem"]
 

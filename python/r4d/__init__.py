@@ -16,6 +16,8 @@ from .bare import (
     ar_ipc_memzero,
     ar_ipc_open,
     ar_oneshot_2rank_exact,
+    ar_oneshot_2rank_exact_nq,
+    ar_oneshot_2rank_wht6,
     ar_oneshot_3rank_exact,
     ar_set_timeout_ms,
 )
@@ -30,7 +32,9 @@ from .errors import (
     Timeout,
     Unsupported,
 )
+from .norm import Normed
 from .queries import abi_version, explain, kernels, library_path, select, selections
+from .sampler import Markov, Sampled
 
 __version__ = _queries.version()
 AR_MAX_BLOCKS = _queries.constant("AR_MAX_BLOCKS")
@@ -46,10 +50,13 @@ __all__ = [
     "Communicator",
     "Error",
     "InvalidArgument",
+    "Markov",
     "Mismatch",
+    "Normed",
     "OutOfMemory",
     "PeerFailed",
     "Progress",
+    "Sampled",
     "Timeout",
     "Unsupported",
     "__version__",
@@ -63,6 +70,8 @@ __all__ = [
     "ar_ipc_memzero",
     "ar_ipc_open",
     "ar_oneshot_2rank_exact",
+    "ar_oneshot_2rank_exact_nq",
+    "ar_oneshot_2rank_wht6",
     "ar_oneshot_3rank_exact",
     "ar_set_timeout_ms",
     "explain",

@@ -61,6 +61,12 @@ def fitting(name: str, number: Any) -> int:
     return whole
 
 
+def real(name: str, number: Any) -> float:
+    if not hasattr(number, "__float__"):
+        raise errors.InvalidArgument(f"{name} is {number!r}, not a number")
+    return float(number)
+
+
 def spelling(value: object) -> bytes:
     """A name for C: of a string, a torch or NumPy dtype, or a type such as `numpy.float32`."""
     text = value.__name__ if isinstance(value, type) else str(value)

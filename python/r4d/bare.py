@@ -21,6 +21,8 @@ _get_timeout = bind("ar_get_timeout_ms", REF)
 _check = bind("ar_check", INT)
 _two_ranks = bind("ar_oneshot_2rank_exact", *[INT] * 15)
 _three_ranks = bind("ar_oneshot_3rank_exact", *[INT] * 18)
+_wht6 = bind("ar_oneshot_2rank_wht6", *[INT] * 17)
+_norm = bind("ar_oneshot_2rank_exact_nq", *[INT] * 14, ctypes.c_double, *[INT] * 3)
 
 
 def ar_ipc_alloc(size: int, finegrained: bool = True) -> tuple[int, bytes]:
@@ -123,3 +125,54 @@ def ar_oneshot_3rank_exact(
     buffers = my_scratch, lo_scratch, hi_scratch, my_flags, lo_flags, hi_flags, seq
     message = fitting("slot16", slot16), rank, inp, out, fitting("numel", numel), dtype
     _three_ranks(*buffers, *message, stream, nblocks, nthreads, drain, acq)
+
+
+def ar_oneshot_2rank_wht6(
+    peer_scratch: int,
+    my_scratch: int,
+    peer_flags: int,
+    my_flags: int,
+    seq: int,
+    loc_pack: int,
+    slot_bytes: int,
+    scale_offset: int,
+    inp: int,
+    out: int,
+    numel: int,
+    dtype: int,
+    stream: int,
+    nblocks: int,
+    nthreads: int,
+    drain: int,
+    acq: int,
+) -> None:
+    """A lossy `out = x0 + x1` of bf16 or fp16, in groups of 64, at 50 bytes for each 128."""
+    buffers = peer_scratch, my_scratch, peer_flags, my_flags, seq, loc_pack
+    message = fitting("slot_bytes", slot_bytes), scale_offset, inp, out, fitting("numel", numel)
+    _wht6(*buffers, *message, dtype, stream, nblocks, nthreads, drain, acq)
+
+
+def ar_oneshot_2rank_exact_nq(
+    peer_scratch: int,
+    my_scratch: int,
+    peer_flags: int,
+    my_flags: int,
+    seq: int,
+    slot16: int,
+    inp: int,
+    residual: int,
+    weight: int,
+    q_out: int,
+    scale_out: int,
+    residual_out: int,
+    rows: int,
+    cols: int,
+    eps: float,
+    stream: int,
+    drain: int,
+    acq: int,
+) -> None:
+    """`x0 + x1 + residual` in bf16, then RMSNorm with `1 + weight`, as fp8 with a scale a row."""
+    buffers = peer_scratch, my_scratch, peer_flags, my_flags, seq, fitting("slot16", slot16)
+    arrays = inp, residual, weight, q_out, scale_out, residual_out
+    _norm(*buffers, *arrays, fitting("rows", rows), fitting("cols", cols), eps, stream, drain, acq)

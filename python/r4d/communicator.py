@@ -14,6 +14,8 @@ from ._library import INT, fetch, fitting, parse_reduce, sized, spelling
 from ._quick import quick_sum
 from .arrays import Array
 from .errors import InvalidArgument, Unsupported
+from .norm import Norms
+from .sampler import Sampler
 
 _DEFAULT_MAX_BYTES = 8 << 20
 
@@ -56,7 +58,7 @@ def workspace_bytes(
     )
 
 
-class Communicator:
+class Communicator(Norms, Sampler):
     """One rank of a group of 1 to 16 on one machine. All ranks make the same calls, in one order.
 
     The ranks meet in one of three ways: under a `rendezvous` name; through `exchange`, the host's
@@ -107,7 +109,7 @@ class Communicator:
         self.workspace_bytes: int = info.workspace_bytes
         self.link: str = info.link.decode()
         self.multimem = bool(info.multimem)
-        self._ordinal: int = info.device
+        self._ordinal = info.device
         self._quick_sum = quick_sum(self._handle, info.device)
         self._is_closed = False
         self._registered: list[Array] = []
@@ -291,32 +293,6 @@ class Communicator:
 
     def __repr__(self) -> str:
         return f"<r4d.Communicator: rank {self.rank} of {self.world_size} on {self.device}>"
-
-    def _stream(self, stream: Any) -> int:
-        if stream is None:
-            return arrays.current_stream(self._ordinal)
-        return fitting("stream", getattr(stream, "cuda_stream", stream))
-
-    def _view(self, name: str, x: Any, stream: int, written: bool = False) -> Array:
-        array = arrays.view(name, x, stream)
-        if array.device != self._ordinal:
-            where = "the CPU" if array.device == arrays.CPU else f"cuda:{array.device}"
-            raise InvalidArgument(f"{name} is on {where}, but this rank is on {self.device}")
-        if written and not array.writable:
-            raise InvalidArgument(f"{name} is read-only")
-        return array
-
-    def _output(
-        self, x: Any, source: Array, out: Any, shape: tuple[int, ...], stream: int
-    ) -> tuple[Any, int]:
-        if out is None:
-            out = arrays.new_like(x, shape, stream)
-        target = self._view("out", out, stream, written=True)
-        if (target.dtype, target.numel) != (source.dtype, math.prod(shape)):
-            raise InvalidArgument(
-                f"out is {target.dtype} {target.shape}, but the result is {source.dtype} {shape}"
-            )
-        return out, target.address
 
 
 class _Owner:

@@ -89,8 +89,8 @@ def verdicts(function: Callable[..., None], op: object, geometry: dict[str, Any]
 def select(op: str, **geometry: Any) -> str | None:
     """The name of the best kernel for `op`, or None, which means "use NCCL or RCCL".
 
-    The keywords are `world_size` (required), `dtype`, `numel`, `reduce`, `exact`, `comm` and
-    `min_abi`; unknown ones are ignored. It never raises, and creates no GPU context.
+    The keywords are `world_size` (required), `dtype`, `numel`, `rows`, `cols`, `reduce`, `exact`,
+    `comm` and `min_abi`; unknown ones are ignored. It never raises, and creates no GPU context.
     """
     return ask(_select, op, geometry)
 

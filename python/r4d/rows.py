@@ -15,6 +15,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "broadcast_chunked": Communicator.broadcast,
+    "allreduce_rmsnorm_lamport": Communicator.allreduce_rmsnorm,
+    "sample_top32_lamport": Communicator.sample_top32,
     **{
         row["name"]: functools.partial(_METHODS[row["op"]], kernel=row["name"])
         for row in kernels()

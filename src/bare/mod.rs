@@ -3,8 +3,9 @@
 //! A flags allocation is larger than the host asked for. Its hidden room holds the `Control` block
 //! and the Lamport stages, which must be zero between calls and so cannot share the scratch.
 
-pub mod allreduce;
 pub mod buffers;
+pub mod entries;
+pub mod group;
 mod handle;
 mod selftest;
 

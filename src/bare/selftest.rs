@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use crate::algorithm::Algorithm;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
+use crate::fused::trials::Trial;
 use crate::launch::{Call, Group, Program, Watcher, control_bytes};
 use crate::platform::Device;
 use crate::platform::abi::{Inbox, MAX_BLOCKS};
@@ -72,6 +73,10 @@ fn run(device: &'static dyn Device) -> Result<&'static Program> {
             );
         }
     }
+    let trial = || Trial { group, side: &*side, free: input };
+    let value = |i| i as i32 % 15 - 7;
+    // SAFETY: the input's room is free again.
+    unsafe { trial().wht6().and_then(|()| trial().rmsnorm(value, |i| 2 * value(i))) }?;
     Ok(program)
 }
 

@@ -1,9 +1,10 @@
-//! All-reduce, reduce-scatter and all-gather: check the arrays, choose a kernel, launch.
+//! Every collective but broadcast: check the arrays, choose a kernel, launch.
 
-use super::Communicator;
+use super::{Communicator, Layout};
 use crate::algorithm::{Algorithm, Op, Protocol};
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure, error};
+use crate::fused::{RmsNorm, Sample};
 use crate::launch::{Array, Call};
 use crate::platform::Stream;
 use crate::platform::abi::{MAX_RANKS, Offer};
@@ -12,7 +13,7 @@ use crate::select::{self, Query, table};
 /// One collective on raw addresses. All ranks give the same values, except for the addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
-    /// Any but `Broadcast`, which has a method of its own.
+    /// `Allreduce`, `ReduceScatter` or `AllGather`.
     pub op: Op,
     pub input: u64,
     pub output: u64,
@@ -45,9 +46,7 @@ impl Communicator {
                 (numel / world, request.reduce)
             }
             Op::AllGather => (numel.saturating_mul(world), Reduce::Sum),
-            Op::Broadcast => {
-                return Err(error!(InvalidArgument, "a broadcast goes through enqueue_broadcast"));
-            }
+            _ => return Err(error!(InvalidArgument, "{} is not for enqueue", op.name())),
         };
         let input = Array::checked(self.device(), "inp", request.input, numel, dtype, stream)?;
         let output =
@@ -58,8 +57,15 @@ impl Communicator {
             if op == Op::Allreduce { 0 } else { rank * part.bytes },
         )?;
 
-        let query =
-            Query { world, exact: self.exact, dtype, numel: Some(numel), reduce, comm: true };
+        let query = Query {
+            world,
+            exact: self.exact,
+            dtype,
+            numel: Some(numel),
+            cols: None,
+            reduce,
+            comm: true,
+        };
         let algorithm = match request.kernel {
             Some(name) => forced(op, name, &query)?,
             None => select::cheapest(op, &query, &self.setting),
@@ -72,6 +78,20 @@ impl Communicator {
         };
         // SAFETY: the workspace outlives the kernel, and the caller vouches for the arrays.
         unsafe { self.group().launch(&call, stream) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_rmsnorm(&self, norm: &RmsNorm, stream: Stream) -> Result<()> {
+        // SAFETY: the layout's stages hold the longest row, and the caller vouches for the rest.
+        unsafe { norm.launch(&self.group(), stream, |_| Ok(())) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_sample(&self, sample: &Sample, stream: Stream) -> Result<()> {
+        // SAFETY: the tally lies in the workspace, and the caller vouches for the rest.
+        unsafe { sample.launch(&self.group(), self.workspace.start + Layout::TALLY, stream) }
     }
 
     /// The arrays that `algorithm` could use where they lie, or `None` if it never does.

@@ -6,6 +6,7 @@ use super::{Communicator, Layout};
 use crate::algorithm::{Algorithm, Op};
 use crate::dtype::Dtype;
 use crate::error::{Error, Result, ensure};
+use crate::fused::trials::Trial;
 use crate::launch::Call;
 use crate::platform::Link;
 use crate::platform::abi::{MAX_RANKS, Offer};
@@ -21,26 +22,18 @@ fn value(rank: usize, i: usize, salt: usize) -> i32 {
     (((i + 1) * (2 * rank + 3) * 40_503 + salt * 977) >> 7) as i32 % 15 - 7
 }
 
-fn encoded(values: impl Iterator<Item = i32>, dtype: Dtype) -> Vec<u8> {
-    let bytes = |value: i32| match dtype {
-        Dtype::Bf16 => half::bf16::from_f32(value as f32).to_ne_bytes().to_vec(),
-        Dtype::Fp16 => half::f16::from_f32(value as f32).to_ne_bytes().to_vec(),
-        Dtype::Fp32 => (value as f32).to_ne_bytes().to_vec(),
-        _ => value.to_ne_bytes().to_vec(),
-    };
-    values.flat_map(bytes).collect()
-}
-
 impl Communicator {
     pub(super) fn check_known_answers(&mut self, timeout: Duration) -> Result<()> {
         self.watcher.set_timeout(timeout.min(PATIENCE));
         let rows = || table::ROWS.iter().filter_map(|row| Some((row.op, row.algorithm?)));
+        let rows = || rows().filter(|row| !row.0.is_fused());
         // Ranks that take turns on one GPU need milliseconds a launch, so each row gets one dtype.
         let dtypes = [Dtype::Bf16, Dtype::Fp32, Dtype::Fp16, Dtype::I32].into_iter().cycle();
         let plain = rows().filter(|row| !row.1.uses_multicast()).zip(dtypes);
         let trials = plain.map(|((op, algorithm), dtype)| (op, algorithm, dtype, false));
         let zero_copy = (Op::Allreduce, Algorithm::AllreduceTwoshot, Dtype::Bf16, true);
         self.try_all("check its kernels", trials.chain([zero_copy]))?;
+        self.try_fused()?;
 
         if self.setting.multimem.is_ok() {
             let multimem = rows().filter(|row| row.1.uses_multicast());
@@ -72,6 +65,19 @@ impl Communicator {
         self.peers.lock().meeting.vote(step, outcome.map_err(Error::into_unsupported))
     }
 
+    fn try_fused(&self) -> Result<()> {
+        let (start, me) = (self.workspace.start, self.rank as usize);
+        let trial =
+            || Trial { group: self.group(), side: &*self.side, free: start + Layout::TRIAL };
+        let sum = |i| (0..self.inboxes.len()).map(|rank| value(rank, i, 0)).sum();
+        // SAFETY: the room for trials and the tally lie in the workspace. Both run, as in `try_all`.
+        let outcome = unsafe {
+            trial().rmsnorm(|i| value(me, i, 0), sum).and(trial().sampler(start + Layout::TALLY))
+        };
+        let outcome = outcome.map_err(Error::into_unsupported);
+        self.peers.lock().meeting.vote("check its fused kernels", outcome)
+    }
+
     fn try_one(
         &self,
         op: Op,
@@ -84,17 +90,18 @@ impl Communicator {
         let sum = |i| (0..world).map(|rank| value(rank, i, salt)).sum();
         let (given, counted, expected) = match op {
             Op::Allreduce => {
-                (world * SHARD, world * SHARD, encoded((0..world * SHARD).map(sum), dtype))
+                (world * SHARD, world * SHARD, dtype.encode((0..world * SHARD).map(sum)))
             }
             Op::ReduceScatter => {
-                (world * SHARD, SHARD, encoded((me * SHARD..(me + 1) * SHARD).map(sum), dtype))
+                (world * SHARD, SHARD, dtype.encode((me * SHARD..(me + 1) * SHARD).map(sum)))
             }
             Op::AllGather => (
                 SHARD,
                 SHARD,
-                encoded((0..world * SHARD).map(|i| value(i / SHARD, i % SHARD, salt)), dtype),
+                dtype.encode((0..world * SHARD).map(|i| value(i / SHARD, i % SHARD, salt))),
             ),
-            Op::Broadcast => (SHARD, SHARD, encoded((0..SHARD).map(|i| value(0, i, salt)), dtype)),
+            Op::Broadcast => (SHARD, SHARD, dtype.encode((0..SHARD).map(|i| value(0, i, salt)))),
+            Op::AllreduceRmsnorm | Op::SampleTop32 => unreachable!("they have trials of their own"),
         };
         let arrays = |workspace: u64| Offer {
             input: workspace + Layout::TRIAL,
@@ -113,7 +120,7 @@ impl Communicator {
         // SAFETY: the arrays lie in the workspace, and `read` waits for the kernel.
         unsafe {
             self.side.write(output, &got)?;
-            let given = encoded((0..given).map(|i| value(me, i, salt)), dtype);
+            let given = dtype.encode((0..given).map(|i| value(me, i, salt)));
             self.side.write(if op == Op::Broadcast { output } else { input }, &given)?;
             self.group().launch(&call, self.side.stream())?;
             self.side.read(output, &mut got)?;

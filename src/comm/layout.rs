@@ -3,7 +3,7 @@
 use super::channel::MAILBOX_BYTES;
 use crate::launch::{control_bytes, useful_slot_bytes};
 use crate::platform::Platform;
-use crate::platform::abi::{Inbox, MAX_BLOCKS, MAX_RANKS};
+use crate::platform::abi::{Inbox, MAX_BLOCKS, MAX_RANKS, NORM_ROW_PACKS, PACK_BYTES, Tally};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
@@ -21,13 +21,15 @@ impl Layout {
     pub const TRIAL: u64 = Self::PROBE + (8 * MAX_RANKS as u64).next_multiple_of(256);
     pub const TRIAL_BYTES: u64 = 32 << 10;
     pub const SEQ: u64 = Self::TRIAL + 2 * Self::TRIAL_BYTES;
-    pub const CONTROL: u64 = Self::SEQ + 4 * MAX_BLOCKS as u64;
+    pub const TALLY: u64 = Self::SEQ + 4 * MAX_BLOCKS as u64;
+    pub const CONTROL: u64 = Self::TALLY + size_of::<Tally>() as u64;
 
-    /// The scratch takes at most 4 times `max_bytes` and the stages 2.25, whatever the rank count.
+    /// Above a minimum, the scratch takes 4 times `max_bytes` and the stages 2.25, whatever the rank count.
     /// Both have a lane for every rank, not only for the peers, since multicast reaches the sender too.
     pub fn new(platform: Platform, world: u64, max_bytes: u64) -> Self {
         let most_stage = if platform == Platform::Host { 64 << 10 } else { 1 << 20 };
-        let stage_bytes = (max_bytes / world / 1024 * 1024).clamp(1024, most_stage);
+        let longest_row = u64::from(NORM_ROW_PACKS) * PACK_BYTES;
+        let stage_bytes = (max_bytes / world / 1024 * 1024).clamp(longest_row, most_stage);
         let slot_bytes =
             (2 * max_bytes / world / 4096 * 4096).clamp(4096, useful_slot_bytes(platform));
         let scratch = (Self::CONTROL + control_bytes(world, stage_bytes)).next_multiple_of(4096);

@@ -105,6 +105,7 @@ impl Communicator {
             exact: self.exact,
             dtype,
             numel: Some(numel),
+            cols: None,
             reduce,
             comm: true,
         };

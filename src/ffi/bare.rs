@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use super::arguments::{out, slice, unsigned};
 use super::status::{guard, r4d_status};
-use crate::bare::allreduce::{Buffers, Message, oneshot};
+use crate::bare::entries::{self, Message};
+use crate::bare::group::Buffers;
 use crate::bare::{HANDLE_BYTES, buffers};
+use crate::dtype::Dtype;
 use crate::error::ensure;
+use crate::fused::RmsNorm;
 use crate::platform::Stream;
 
 /// No release's IPC handle is longer than this.
@@ -151,17 +154,10 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_exact(
     acq: i64,
 ) -> r4d_status {
     let _ = (nblocks, nthreads, drain, acq);
-    let buffers = Buffers {
-        scratch: [("my_scratch", my_scratch as u64), ("peer_scratch", peer_scratch as u64)],
-        flags: [("my_flags", my_flags as u64), ("peer_flags", peer_flags as u64)],
-        seq: seq as u64,
-        slot16,
-        // Addition commutes, so both ranks can be the first.
-        rank: 0,
-    };
+    let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot16);
     let message = Message { input: inp as u64, output: out as u64, numel, dtype };
     // SAFETY: the header's contract.
-    guard(|| unsafe { oneshot(&buffers, &message, Stream(stream as u64)) })
+    guard(|| unsafe { entries::exact(&buffers, &message, Stream(stream as u64)) })
 }
 
 /// `out = (x0 + x1) + x2`, and otherwise like `r4d_ar_oneshot_2rank_exact`. `lo` and `hi` are the
@@ -205,5 +201,102 @@ pub unsafe extern "C" fn r4d_ar_oneshot_3rank_exact(
     };
     let message = Message { input: inp as u64, output: out as u64, numel, dtype };
     // SAFETY: the header's contract.
-    guard(|| unsafe { oneshot(&buffers, &message, Stream(stream as u64)) })
+    guard(|| unsafe { entries::exact(&buffers, &message, Stream(stream as u64)) })
+}
+
+/// A lossy sum of bf16 or fp16 that sends 50 bytes for each 128, with the same bits on both ranks and a
+/// relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
+/// with that on one set of buffers.
+///
+/// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
+/// NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
+    peer_scratch: *mut c_void,
+    my_scratch: *mut c_void,
+    peer_flags: *mut c_void,
+    my_flags: *mut c_void,
+    seq: *mut c_void,
+    loc_pack: *mut c_void,
+    slot_bytes: i64,
+    scale_offset: i64,
+    inp: *const c_void,
+    out: *mut c_void,
+    numel: i64,
+    dtype: i64,
+    stream: *mut c_void,
+    nblocks: i64,
+    nthreads: i64,
+    drain: i64,
+    acq: i64,
+) -> r4d_status {
+    let _ = (loc_pack, scale_offset, nblocks, nthreads, drain, acq);
+    let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot_bytes / 16);
+    let message = Message { input: inp as u64, output: out as u64, numel, dtype };
+    guard(|| {
+        ensure!(
+            slot_bytes >= 16,
+            InvalidArgument,
+            "slot_bytes is {slot_bytes}; it must be max_bytes"
+        );
+        // SAFETY: the header's contract.
+        unsafe { entries::wht6(&buffers, &message, Stream(stream as u64)) }
+    })
+}
+
+/// `r4d_rmsnorm` in bf16, with `1 + weight` and fp8 output, for up to 512 rows that fit a slot. It takes
+/// the buffers of `r4d_ar_oneshot_2rank_exact`, under the same rules. No array may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_ar_oneshot_2rank_exact_nq(
+    peer_scratch: *mut c_void,
+    my_scratch: *mut c_void,
+    peer_flags: *mut c_void,
+    my_flags: *mut c_void,
+    seq: *mut c_void,
+    slot16: i64,
+    inp: *const c_void,
+    residual: *const c_void,
+    weight: *const c_void,
+    q_out: *mut c_void,
+    scale_out: *mut c_void,
+    residual_out: *mut c_void,
+    rows: i64,
+    cols: i64,
+    eps: f64,
+    stream: *mut c_void,
+    drain: i64,
+    acq: i64,
+) -> r4d_status {
+    let _ = (drain, acq);
+    let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot16);
+    guard(|| {
+        let norm = RmsNorm {
+            input: inp as u64,
+            residual: residual as u64,
+            weight: weight as u64,
+            output: q_out as u64,
+            scale_out: scale_out as u64,
+            residual_out: residual_out as u64,
+            rows: unsigned("rows", rows)?,
+            cols: unsigned("cols", cols)?,
+            dtype: Dtype::Bf16,
+            eps,
+            unit_offset: true,
+        };
+        // SAFETY: the header's contract.
+        unsafe { entries::rmsnorm(&buffers, &norm, Stream(stream as u64)) }
+    })
+}
+
+fn two_ranks(pointers: [*mut c_void; 5], slot16: i64) -> Buffers<2> {
+    let [peer_scratch, my_scratch, peer_flags, my_flags, seq] =
+        pointers.map(|pointer| pointer as u64);
+    Buffers {
+        scratch: [("my_scratch", my_scratch), ("peer_scratch", peer_scratch)],
+        flags: [("my_flags", my_flags), ("peer_flags", peer_flags)],
+        seq,
+        slot16,
+        // Addition commutes, so both ranks can be the first.
+        rank: 0,
+    }
 }

@@ -17,6 +17,7 @@ pub const R4D_AR_WHT6_GROUP: i64 = 64;
 /// Bits in a code of the compressed all-reduce.
 pub const R4D_AR_WHT6_BITS: i64 = 6;
 
+const _: () = assert!(R4D_AR_WHT6_GROUP as u64 == crate::algorithm::WHT6_GROUP);
 const _: () = assert!(R4D_ABI_VERSION == crate::ABI_VERSION);
 const _: () = assert!(R4D_AR_MAX_BLOCKS as u64 == crate::bare::AR_MAX_BLOCKS);
 

@@ -6,6 +6,7 @@ mod arguments;
 mod bare;
 mod collectives;
 mod comm;
+mod fused;
 mod handles;
 mod library;
 mod numbers;

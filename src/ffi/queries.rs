@@ -152,12 +152,13 @@ pub unsafe fn lend_verdicts(
     unsafe { Loan::lend(&VERDICTS, rows, count, make) }
 }
 
-/// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather" or "broadcast")
-/// under the keywords:
+/// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather", "broadcast",
+/// "allreduce_rmsnorm" or "sample_top32") under the keywords:
 ///
 /// - `world_size`: required
 /// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
 /// - `numel`: the elements in a rank's input; some size unless given
+/// - `rows`, `cols`: the input's shape, for the last two ops
 /// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
 /// - `exact`: 1 unless given
 /// - `comm`: 1 if the host will call an all-reduce answer with a communicator

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 
 use super::collectives::{r4d_broadcast_options, r4d_comm_broadcast, run};
 use super::comm::r4d_comm;
+use super::fused::{r4d_comm_allreduce_rmsnorm, r4d_comm_sample_top32, r4d_rmsnorm, r4d_sampling};
 use super::status::r4d_status;
 use crate::algorithm::Op;
 
@@ -231,4 +232,26 @@ pub unsafe extern "C" fn r4d_broadcast_chunked(
 ) -> r4d_status {
     // SAFETY: the header's contract.
     unsafe { r4d_comm_broadcast(comm, data, numel, dtype, root, options, stream) }
+}
+
+/// The same as `r4d_comm_allreduce_rmsnorm`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_allreduce_rmsnorm_lamport(
+    comm: *mut r4d_comm,
+    call: *const r4d_rmsnorm,
+    stream: *mut c_void,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    unsafe { r4d_comm_allreduce_rmsnorm(comm, call, stream) }
+}
+
+/// The same as `r4d_comm_sample_top32`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_sample_top32_lamport(
+    comm: *mut r4d_comm,
+    call: *const r4d_sampling,
+    stream: *mut c_void,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    unsafe { r4d_comm_sample_top32(comm, call, stream) }
 }

@@ -13,11 +13,13 @@ pub use watch::Watcher;
 use crate::algorithm::{Algorithm, Protocol};
 use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
-use crate::platform::Stream;
 use crate::platform::abi::{
-    BYTES_PER_NOTE, Control, Extra, GREETING_CALL_BITS, Inbox, Launch, MAX_RANKS, Offer,
-    PACK_BYTES, Terms,
+    BYTES_PER_NOTE, Control, Extra, GREETING_CALL_BITS, Inbox, Launch, MAX_BLOCKS, MAX_RANKS,
+    Offer, PACK_BYTES, Terms,
 };
+use crate::platform::{Kernel, Stream};
+
+const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Bytes that an `Inbox::control` needs for `lanes` lanes.
 pub const fn control_bytes(lanes: u64, stage_bytes: u64) -> u64 {
@@ -73,29 +75,90 @@ impl Call<'_> {
     /// call number. The length is what `remains`, so that the pieces of a message differ. The slot size
     /// is mixed into it, since bare ranks have not agreed on theirs.
     fn signature(&self, remains: u64, slot_bytes: u64) -> u64 {
-        let length = remains ^ (slot_bytes / PACK_BYTES).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let length = remains ^ (slot_bytes / PACK_BYTES).wrapping_mul(MIXER);
         let signature = (length << 6 | (self.algorithm as u64 + 1)) << 4 | self.dtype as u64;
         (signature << 4 | self.reduce as u64) << GREETING_CALL_BITS
     }
 }
 
 impl Group<'_> {
+    pub fn world(&self) -> u32 {
+        self.inboxes.len() as u32
+    }
+
     /// Launches `call`, unless the group has failed. A Lamport message runs in pieces of a stage.
     ///
     /// # Safety
     /// The group's memory and the call's arrays have the sizes given, and outlive the kernel.
     pub unsafe fn launch(&self, call: &Call, stream: Stream) -> Result<()> {
-        let (device, world) = (self.program.device(), self.inboxes.len() as u32);
+        let (device, world) = (self.program.device(), self.world());
+        let (kernel, mut launch) = self.prepare(call, call.bytes)?;
+        let piece = if call.algorithm.protocol() == Protocol::Lamport {
+            self.stage_bytes
+        } else {
+            u64::MAX
+        };
+        for done in (0..call.bytes.max(1)).step_by(piece as usize) {
+            (launch.input, launch.output) = (call.input + done, call.output + done);
+            launch.signature = call.signature(call.bytes - done, self.slot_bytes);
+            launch.bytes = piece.min(call.bytes - done);
+            let plan = Plan::new(device, world, call.algorithm, launch.bytes, self.slot_bytes);
+            (launch.slices, launch.tile_packs) = (plan.slices, plan.tile_packs);
+            // SAFETY: the plan fits the slots and stages, and the caller vouches for the rest.
+            unsafe { device.launch(kernel, plan.grid, &launch, stream) }?;
+        }
+        // On the CPU the kernels have run by now.
+        self.watcher.check()
+    }
+
+    /// Launches a Lamport kernel that sends `row_bytes` for each of `rows`, in pieces of whole rows.
+    /// `complete(launch, first row, rows)` fills in a piece. All ranks must give the same `terms`.
+    ///
+    /// # Safety
+    /// As for `launch`, and a stage holds a row.
+    pub unsafe fn launch_rows(
+        &self,
+        call: &Call,
+        terms: &[u64],
+        rows: u64,
+        row_bytes: u64,
+        stream: Stream,
+        complete: impl Fn(&mut Launch, u64, u32) -> Plan,
+    ) -> Result<()> {
+        let mix = |digest: u64, term: &u64| (digest ^ term).wrapping_mul(MIXER).rotate_left(32);
+        let digest = terms.iter().fold(call.algorithm as u64, mix);
+        if rows == 0 {
+            // The ranks must still meet, or one that has rows would pair with our next call.
+            let terms = Terms { words: [digest; 5], ..Terms::default() };
+            // SAFETY: it touches only the group's memory.
+            return unsafe {
+                self.launch(
+                    &Call { terms, ..Call::new(Algorithm::Agree, Dtype::U8, 0, 0, 0) },
+                    stream,
+                )
+            };
+        }
+        let (kernel, mut launch) = self.prepare(call, rows * row_bytes)?;
+        let piece = (self.stage_bytes / row_bytes).min(MAX_BLOCKS as u64);
+        for first in (0..rows).step_by(piece as usize) {
+            let count = piece.min(rows - first);
+            launch.signature = call.signature(digest ^ (rows - first), self.slot_bytes);
+            launch.bytes = count * row_bytes;
+            let plan = complete(&mut launch, first, count as u32);
+            launch.slices = plan.slices;
+            // SAFETY: the piece fits a stage, and the caller vouches for the rest.
+            unsafe { self.program.device().launch(kernel, plan.grid, &launch, stream) }?;
+        }
+        self.watcher.check()
+    }
+
+    /// The kernel and most of its argument, unless the group has failed.
+    #[inline]
+    fn prepare(&self, call: &Call, bytes: u64) -> Result<(Kernel, Launch)> {
         self.watcher.check()?;
-        log::debug!(
-            "rank {}: {} on {} bytes of {}",
-            self.rank,
-            call.algorithm.name(),
-            call.bytes,
-            call.dtype.name()
-        );
-        let kernel = self.program.kernel(call.algorithm, call.dtype, call.reduce, world);
-        let mut launch = Launch {
+        let (name, dtype, world) = (call.algorithm.name(), call.dtype.name(), self.world());
+        log::debug!("rank {}: {name} on {bytes} bytes of {dtype}", self.rank);
+        let launch = Launch {
             input: call.input,
             output: call.output,
             bytes: 0,
@@ -124,21 +187,6 @@ impl Group<'_> {
                 _ => Extra { offers: call.offers.copied().unwrap_or_default() },
             },
         };
-        let piece = if call.algorithm.protocol() == Protocol::Lamport {
-            self.stage_bytes
-        } else {
-            u64::MAX
-        };
-        for done in (0..call.bytes.max(1)).step_by(piece as usize) {
-            (launch.input, launch.output) = (call.input + done, call.output + done);
-            launch.signature = call.signature(call.bytes - done, self.slot_bytes);
-            launch.bytes = piece.min(call.bytes - done);
-            let plan = Plan::new(device, world, call.algorithm, launch.bytes, self.slot_bytes);
-            (launch.slices, launch.tile_packs) = (plan.slices, plan.tile_packs);
-            // SAFETY: the plan fits the slots and stages, and the caller vouches for the rest.
-            unsafe { device.launch(kernel, plan.grid, &launch, stream) }?;
-        }
-        // On the CPU the kernels have run by now.
-        self.watcher.check()
+        Ok((self.program.kernel(call.algorithm, call.dtype, call.reduce, world), launch))
     }
 }

@@ -4,13 +4,18 @@
 //! rank count, the length and the slot size alone. Only the grid may depend on the card.
 
 use crate::algorithm::{Algorithm, Protocol};
-use crate::platform::abi::{MAX_BLOCKS, PACK_BYTES};
+use crate::platform::abi::{MAX_BLOCKS, MAX_THREADS, PACK_BYTES, WHT6_TILE_PACKS};
 use crate::platform::{BLOCK_THREADS, Device, Grid, Platform};
 
 /// Larger scratch slots than this go unused.
 pub fn useful_slot_bytes(platform: Platform) -> u64 {
     let most = Tiling::of(platform, 1);
     2 * most.slices * most.step_packs * PACK_BYTES
+}
+
+/// Blocks wait for their peers' blocks, so all must fit even if the ranks share one GPU.
+fn most_blocks(device: &dyn Device, world: u32, threads: u32) -> u32 {
+    (device.resident_blocks() / threads.div_ceil(BLOCK_THREADS) / world).max(1)
 }
 
 struct Tiling {
@@ -56,13 +61,34 @@ impl Plan {
         let tiling = Tiling::of(platform, ranks);
         let mut plan = match algorithm.protocol() {
             _ if algorithm == Algorithm::Agree => Self::untiled(1, tiling.threads.min(32).into()),
+            _ if algorithm == Algorithm::AllreduceWht6 => {
+                let tiling = Tiling { step_packs: WHT6_TILE_PACKS.into(), ..tiling };
+                Self::tiled(&tiling, packs, 1, slot_packs)
+            }
             Protocol::Lamport => Self::lamport(platform, ranks, packs),
             Protocol::OneTile => Self::tiled(&tiling, packs, 1, slot_packs),
             Protocol::TilePerRank => Self::tiled(&tiling, packs.div_ceil(ranks), 2, slot_packs),
         };
-        // Blocks wait for their peers' blocks, so all must fit even if the ranks share one GPU.
-        plan.grid.blocks = plan.grid.blocks.min(device.resident_blocks() / world).max(1);
+        plan.grid.blocks = plan.grid.blocks.min(most_blocks(device, world, plan.grid.threads));
         plan
+    }
+
+    /// A block to a row, and as far as they go, a thread to a pack.
+    pub fn by_rows(device: &dyn Device, world: u32, rows: u32, row_packs: u32) -> Self {
+        let threads = match device.platform() {
+            Platform::Host => 1,
+            _ => row_packs.div_ceil(row_packs.div_ceil(MAX_THREADS)).next_multiple_of(32),
+        };
+        Self::untiled(rows.min(most_blocks(device, world, threads)).into(), threads.into())
+    }
+
+    /// `slices` blocks share each row of `width` logits. Ranks need not agree on that number.
+    pub fn by_tiles_of_rows(device: &dyn Device, world: u32, rows: u32, width: u64) -> Self {
+        let tiling = Tiling::of(device.platform(), 1);
+        let most = most_blocks(device, world, tiling.threads).min(tiling.slices as u32);
+        let tiles = width.div_ceil(BLOCK_THREADS.into()).min((most / rows).into()).max(1) as u32;
+        let grid = Grid { blocks: most.min(rows * tiles), threads: tiling.threads };
+        Self { grid, slices: tiles, tile_packs: 0 }
     }
 
     fn untiled(blocks: u64, threads: u64) -> Self {

@@ -14,13 +14,15 @@ const WORLDS: [&str; 4] = ["w2", "w3", "w4", "any"];
 /// The instance in `kernels/variants.h` that serves.
 fn symbol(file: &str, variants: Variants, reducer: &str, world: &str) -> String {
     match (variants, reducer) {
-        (Variants::Reducing, "fold") | (Variants::TiledReducing, _) => {
+        // Such calls are refused, so any instance will do.
+        (Variants::Multimem, "fold") | (Variants::Half | Variants::TiledHalf, "fp32" | "fold") => {
+            format!("{file}_bf16_any")
+        }
+        (Variants::Reducing, "fold")
+        | (Variants::TiledReducing | Variants::Multimem | Variants::TiledHalf, _) => {
             format!("{file}_{reducer}_any")
         }
-        (Variants::Reducing, _) => format!("{file}_{reducer}_{world}"),
-        // The table keeps such calls away, so any instance will do.
-        (Variants::Multimem, "fold") => format!("{file}_fp32_any"),
-        (Variants::Multimem, _) => format!("{file}_{reducer}_any"),
+        (Variants::Reducing | Variants::Half, _) => format!("{file}_{reducer}_{world}"),
         (Variants::Gathering, _) => format!("{file}_{world}"),
         (Variants::Single, _) => format!("{file}_any"),
     }

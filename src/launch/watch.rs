@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use crate::algorithm::ALGORITHMS;
+use crate::algorithm::{ALGORITHMS, Algorithm};
 use crate::error::{Error, ErrorKind, Result};
 use crate::platform::abi::{
     FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_OVERLAP, FAULT_TIMEOUT, Fault, Outcome,
@@ -79,19 +79,24 @@ fn describe(fault: Fault, anonymous: bool) -> Error {
         false => format!("rank {rank}"),
     };
     let (awaited, finder) = (name(fault.awaited), fault.relayed_from.checked_sub(1).map(name));
+    let kernel = ALGORITHMS.get(usize::from(fault.algorithm));
+    let rule = match kernel.map(|row| row.0) {
+        Some(Algorithm::AllreduceRmsnorm) => {
+            "op, shape, dtype, eps and form must be alike on all ranks"
+        }
+        Some(Algorithm::SampleTop32) => {
+            "op, rows, dtype, keys, sample, temperature, step and previous must be alike on all ranks, \
+             and their shards must not overlap"
+        }
+        _ => "length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks",
+    };
     let (kind, what) = match (fault.kind, finder) {
-        (FAULT_MISMATCH, None) => (
-            ErrorKind::Mismatch,
-            format!(
-                "{awaited} made another call; length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks"
-            ),
-        ),
-        (FAULT_MISMATCH, Some(finder)) => (
-            ErrorKind::Mismatch,
-            format!(
-                "{finder} found that the calls differ; length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks"
-            ),
-        ),
+        (FAULT_MISMATCH, None) => {
+            (ErrorKind::Mismatch, format!("{awaited} made another call; {rule}"))
+        }
+        (FAULT_MISMATCH, Some(finder)) => {
+            (ErrorKind::Mismatch, format!("{finder} found that the calls differ; {rule}"))
+        }
         (FAULT_ABORTED, None) => (ErrorKind::Aborted, "this rank aborted".into()),
         (FAULT_ABORTED, Some(finder)) => (ErrorKind::PeerFailed, format!("{finder} aborted")),
         (FAULT_OVERLAP, None) => (
@@ -111,9 +116,8 @@ fn describe(fault: Fault, anonymous: bool) -> Error {
         (FAULT_TIMEOUT, None) => (ErrorKind::Timeout, format!("timed out waiting for {awaited}")),
         _ => (ErrorKind::System, "something has overwritten r4d's memory".into()),
     };
-    let kernel = ALGORITHMS.get(usize::from(fault.algorithm)).map(|row| row.1);
     let when =
-        kernel.map_or("between calls".into(), |kernel| format!("call {} ({kernel})", fault.call));
+        kernel.map_or("between calls".into(), |row| format!("call {} ({})", fault.call, row.1));
     Error::new(
         kind,
         format!("{when}: {what}. Outputs from then on are poisoned; set the group up anew"),

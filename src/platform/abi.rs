@@ -16,6 +16,14 @@ pub const PACK_BYTES: u64 = 16;
 pub const BYTES_PER_NOTE: u64 = 8;
 /// A greeting is a call's signature above this many low bits of its call number.
 pub const GREETING_CALL_BITS: u32 = 12;
+/// The most packs that a slice of the compressed all-reduce takes in a step.
+pub const WHT6_TILE_PACKS: u32 = 1024;
+/// The longest row that can be normalised, in packs.
+pub const NORM_ROW_PACKS: u32 = 2048;
+/// The sampler keeps this many tokens of each row.
+pub const CANDIDATES: usize = 32;
+/// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
+pub const SAMPLE_ROW_PACKS: u32 = 17;
 
 /// A wait reached its deadline.
 pub const FAULT_TIMEOUT: u8 = 1;
@@ -123,6 +131,83 @@ pub struct Offer {
     pub output: u64,
 }
 
+/// The rest of an all-reduce with a norm. The input holds `rows` rows. Absent arrays are 0.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Norm {
+    pub residual: u64,
+    pub weight: u64,
+    pub residual_out: u64,
+    /// If present, the output is fp8.
+    pub scale_out: u64,
+    pub rows: u32,
+    pub row_packs: u32,
+    pub eps: f32,
+    /// Added to each weight.
+    pub weight_offset: f32,
+}
+
+/// Rows of an array, which may run backwards or coincide.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Strided {
+    pub first: u64,
+    /// In bytes, modulo 2^64.
+    pub stride: u64,
+}
+
+/// The sampler's bias, which follows from each row's previous token.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Markov {
+    pub previous: Strided,
+    pub cache: Strided,
+    pub slot_of_token: u64,
+    pub w1: u64,
+    pub w2: u64,
+    /// Rows of `slot_of_token` and `w1`; 0 if there is no bias.
+    pub tokens: u32,
+    /// Rows of `cache`.
+    pub slots: u32,
+    /// Bytes in a row of `w1` or `w2`.
+    pub factor_bytes: u32,
+    /// Bytes in an element of `previous` and of `slot_of_token`: 4 or 8.
+    pub previous_bytes: u16,
+    pub slot_bytes: u16,
+}
+
+/// Where the sampler's blocks leave their candidates for the last of them.
+#[repr(C)]
+pub struct Tally {
+    /// By row, the tiles that have finished. All zero between launches.
+    pub finished: [u32; MAX_BLOCKS],
+    /// By block.
+    pub candidates: [[u64; CANDIDATES]; MAX_BLOCKS],
+}
+
+/// The sampler's arguments. `Launch::slices` tiles share each row.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Sampling {
+    pub logits: Strided,
+    pub keys: u64,
+    /// 0 if every row samples.
+    pub sample: u64,
+    pub token: u64,
+    pub ids: u64,
+    pub q: u64,
+    pub error: u64,
+    /// A `Tally`.
+    pub tally: u64,
+    pub step: u64,
+    pub temperature: f32,
+    pub rows: u32,
+    /// This rank's shard has the `width` ids from `offset` on.
+    pub offset: u32,
+    pub width: u32,
+    pub markov: Markov,
+}
+
 /// What only some kernels take.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -130,6 +215,8 @@ pub union Extra {
     /// By peer.
     pub offers: [Offer; MAX_RANKS],
     pub terms: Terms,
+    pub norm: Norm,
+    pub sampling: Sampling,
 }
 
 /// The one argument of every kernel.

@@ -118,12 +118,16 @@ pub fn of(algorithm: Algorithm, query: &Query, setting: &Setting) -> f64 {
     // Bytes in the part that a launch cuts up, on a rank's wire, and read for sums. Where multicast
     // makes the two directions differ, the wire has their mean.
     let (part, wire, summed) = match algorithm {
-        AllreduceLamport | AllreduceFlag => (n, (w - 1.0) * n, w * n),
+        AllreduceLamport | AllreduceFlag | AllreduceWht6 | AllreduceRmsnorm => {
+            (n, (w - 1.0) * n, w * n)
+        }
         AllreduceTwoshot => (n, 2.0 * (w - 1.0) / w * n, n),
         AllreduceMultimem => (n, n + n / w, n),
         ReduceScatterLamport | ReduceScatterDirect => (n / w, n - n / w, n),
         ReduceScatterMultimem => (n / w, (n + n / w) / 2.0, n),
         AllGatherLamport | AllGatherDirect | BroadcastChunked | Agree => (n, (w - 1.0) * n, 0.0),
+        // What it sends is too little to count.
+        SampleTop32 => (0.0, 0.0, n),
         AllGatherLamportMultimem => (n, (w + 1.0) / 2.0 * n, 0.0),
     };
     let (latency, gbps) = match algorithm.protocol() {
@@ -149,6 +153,12 @@ pub fn of_fallback(op: Op, query: &Query, costs: &Costs) -> f64 {
         Op::ReduceScatter => (n - n / w, n),
         Op::AllGather => ((w - 1.0) * n, 0.0),
         Op::Broadcast => (n, 0.0),
+        // The fallback's collective is only the first of several launches.
+        Op::AllreduceRmsnorm | Op::SampleTop32 => {
+            let first = if op == Op::SampleTop32 { Op::AllGather } else { Op::Allreduce };
+            let rest = costs.lamport_us + microseconds(4.0 * n, costs.local_gbps);
+            return of_fallback(first, query, costs) + rest;
+        }
     };
     costs.fallback_us * (w + 2.0) / 4.0
         + microseconds(wire, costs.fallback_gbps)

@@ -30,8 +30,8 @@ impl fmt::Display for Keyword {
 impl Keyword {
     /// `None` for a key that this release does not know.
     pub fn new(key: &str, value: Value) -> Option<Self> {
-        const KEYS: [&str; 7] =
-            ["world_size", "exact", "dtype", "numel", "reduce", "comm", "min_abi"];
+        const KEYS: [&str; 9] =
+            ["world_size", "exact", "dtype", "numel", "rows", "cols", "reduce", "comm", "min_abi"];
         let key = KEYS.into_iter().find(|known| known.eq_ignore_ascii_case(key.trim()))?;
         Some(Self { key, value })
     }
@@ -66,6 +66,8 @@ pub struct Query {
     pub dtype: Dtype,
     /// In a rank's input. `None` is "some size".
     pub numel: Option<u64>,
+    /// In a row of the input.
+    pub cols: Option<u64>,
     pub reduce: Reduce,
     pub comm: bool,
 }
@@ -85,12 +87,14 @@ impl Query {
             Unsupported,
             "min_abi is {wanted}, but this library has ABI {ours}"
         );
+        let (rows, cols) = (count("rows")?.unwrap_or(1), count("cols")?);
         Ok(Self {
             world: count("world_size")?
                 .ok_or_else(|| error!(Unsupported, "world_size must be given"))?,
             exact: count("exact")? != Some(0),
             dtype: given("dtype").map_or(Ok(Dtype::Bf16), Keyword::choice)?,
-            numel: count("numel")?,
+            numel: count("numel")?.or(cols.map(|cols| cols.saturating_mul(rows))),
+            cols,
             reduce: given("reduce").map_or(Ok(Reduce::Sum), Keyword::choice)?,
             comm: count("comm")?.is_some_and(|comm| comm != 0),
         })

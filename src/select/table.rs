@@ -31,12 +31,13 @@ impl Row {
             Op::ReduceScatter => "[n] -> [n / W]",
             Op::AllGather => "[n] -> [W * n]",
             Op::Broadcast => "[n], in place",
+            Op::AllreduceRmsnorm => "[rows, cols] -> [rows, cols]",
+            Op::SampleTop32 => "[rows, cols] -> [rows], [rows, 32]",
         }
     }
 
     pub fn dtypes(&self) -> impl Iterator<Item = Dtype> {
-        Dtype::all()
-            .filter(|dtype| Dtype::TUNED.contains(dtype) || !self.constraints.contains(&TunedDtype))
+        Dtype::all().filter(|&dtype| self.constraints.iter().all(|rule| rule.allows(dtype)))
     }
 
     /// How many constraints hold before the first that does not; `usize::MAX` if all do.
@@ -75,18 +76,23 @@ const fn row(
 
 const fn bare(
     symbol: &'static CStr,
+    op: Op,
     computes: &'static str,
     constraints: &'static [Constraint],
 ) -> Row {
-    Row { symbol, family: "oneshot", op: Op::Allreduce, algorithm: None, computes, constraints }
+    Row { symbol, family: "oneshot", op, algorithm: None, computes, constraints }
 }
 
 #[rustfmt::skip]
 pub static ROWS: &[Row] = &[
-    bare(c"ar_oneshot_2rank_exact", "x0 + x1 in fp32, rounded once",
+    bare(c"ar_oneshot_2rank_exact", Op::Allreduce, "x0 + x1 in fp32, rounded once",
         &[BareExact, World(2), TunedDtype, Sum, Length]),
-    bare(c"ar_oneshot_3rank_exact", "(x0 + x1) + x2 in fp32, rounded once",
+    bare(c"ar_oneshot_3rank_exact", Op::Allreduce, "(x0 + x1) + x2 in fp32, rounded once",
         &[BareExact, World(3), TunedDtype, Sum, Length]),
+    bare(c"ar_oneshot_2rank_wht6", Op::Allreduce, "x0 + x1 by way of 6-bit codes, lossy",
+        &[BareInexact, World(2), HalfDtype, Sum, Length, Groups]),
+    bare(c"ar_oneshot_2rank_exact_nq", Op::AllreduceRmsnorm, "x0 + x1, residual and RMSNorm, as fp8",
+        &[Bare, World(2), Bf16, Sum, NormCols, BareNormRows]),
     row(c"allreduce_lamport", "lamport", Op::Allreduce, AllreduceLamport, IN_ORDER,
         &[Comm, AnyWorld, Length]),
     row(c"allreduce_flag", "flag", Op::Allreduce, AllreduceFlag, IN_ORDER,
@@ -109,4 +115,10 @@ pub static ROWS: &[Row] = &[
         &[AnyWorld, GatheredLength]),
     row(c"broadcast_chunked", "flag", Op::Broadcast, BroadcastChunked, "the root's bytes",
         &[AnyWorld, Length]),
+    row(c"allreduce_rmsnorm_lamport", "lamport", Op::AllreduceRmsnorm, AllreduceRmsnorm,
+        "the exact sum, residual and RMSNorm, plain or as fp8",
+        &[Comm, AnyWorld, HalfDtype, Sum, Length, NormCols]),
+    row(c"sample_top32_lamport", "lamport", Op::SampleTop32, SampleTop32,
+        "a draw from the 32 largest logits of all ranks",
+        &[AnyWorld, TunedDtype, Length, Vocabulary]),
 ];

@@ -27,14 +27,16 @@ fn the_public_header_is_current() {
 
 #[test]
 fn the_kernels_header_is_current() {
-    let mut config = Config::default();
-    config.language = Language::Cxx;
-    config.header = Some("// Generated from src/platform/abi.rs by `make headers`.".into());
-    config.namespace = Some("r4d".into());
-    config.pragma_once = true;
-    config.no_includes = true;
-    config.sys_includes = vec!["stdint.h".into()];
+    let mut config = Config {
+        language: Language::Cxx,
+        header: Some("// Generated from src/platform/abi.rs by `make headers`.".into()),
+        namespace: Some("r4d".into()),
+        pragma_once: true,
+        no_includes: true,
+        sys_includes: vec!["stdint.h".into()],
+        ..Config::default()
+    };
     config.export.include =
-        ["Launch", "Control", "Watch", "Fault", "Outcome"].map(String::from).into();
+        ["Launch", "Control", "Watch", "Fault", "Outcome", "Tally"].map(String::from).into();
     assert_current("kernels/abi.h", &["src/platform/abi.rs", "src/dtype.rs"], config);
 }

@@ -79,6 +79,6 @@ mod tests {
     #[test]
     fn uuids_are_spelled_as_nvidia_smi_prints_them() {
         let name = super::nvml_name(std::array::from_fn(|i| i as u8 * 17));
-        assert_eq!(name, c"GPU-00112233-4455-6677-8899-aabbccddeeff".into());
+        assert_eq!(&*name, c"GPU-00112233-4455-6677-8899-aabbccddeeff");
     }
 }

@@ -1,0 +1,149 @@
+"""The top-32 sampler over a sharded vocabulary. `docs/fused.md` has the formula."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ._library import INT, REF, bind, fitting, parse_dtype, real, sized, struct
+from ._seat import Seat
+from .errors import InvalidArgument
+
+_CANDIDATES = 32
+_INDICES = ["int32", "int64"]
+_BF16 = ["bfloat16"]
+
+_Markov = struct(
+    **dict.fromkeys(["previous", "previous_stride", "previous_dtype", "vocab_size"], INT),
+    **dict.fromkeys(["slot_of_token", "slot_dtype", "cache", "cache_stride", "slots"], INT),
+    **dict.fromkeys(["w1", "w2", "rank"], INT),
+)
+_Call = struct(
+    **dict.fromkeys(["rows", "shard_size", "vocab_offset", "logits", "logits_stride"], INT),
+    **dict.fromkeys(["dtype", "keys", "sample"], INT),
+    temperature=ctypes.c_double,
+    step=INT,
+    markov=ctypes.POINTER(_Markov),
+    **dict.fromkeys(["token", "ids", "q", "error"], INT),
+)
+_run = bind("comm_sample_top32", INT, REF, INT)
+
+
+class Markov(NamedTuple):
+    """A bias on the logits, from each row's previous token. The matrices are bf16."""
+
+    slot_of_token: Any
+    """[vocabulary], int32 or int64: a row of `cache`, or a negative number if there is none."""
+    cache: Any
+    """[slots, local vocabulary]"""
+    w1: Any
+    """[vocabulary, rank]"""
+    w2: Any
+    """[local vocabulary, rank]"""
+
+
+class Sampled(NamedTuple):
+    token: Any
+    """[B] int32"""
+    ids: Any
+    """[B, 32] int32, ascending; -1 where there is no candidate"""
+    q: Any
+    """[B, 32] fp32: the probabilities that were drawn from, or zeros for a greedy row"""
+    error: Any
+    """[B] int32: 0, or 1 for an invalid row, or 2 if the exchange failed"""
+
+
+class Sampler(Seat):
+    def sample_top32(
+        self,
+        logits: Any,
+        vocab_offset: int = 0,
+        keys: Any = None,
+        sample: Any = None,
+        temperature: float = 1.0,
+        step: int = 0,
+        markov: Any = None,
+        previous: Any = None,
+        *,
+        out: Any = None,
+        stream: Any = None,
+    ) -> Sampled:
+        """Draws a token for each row from its 32 largest logits over all ranks, alike on all.
+
+        `logits` is this rank's shard, from `vocab_offset` on. `keys` is [B, 3] int64: seed, round
+        and position. `sample` is a bool for each row; False takes the best token. `markov` is a
+        `Markov`, or any object or mapping with its names. `out` is an earlier result to overwrite.
+        """
+        stream = self._stream(stream)
+        source, stride = self._strided("logits", logits, 2, stream)
+        rows, width = source.shape
+        if fitting("vocab_offset", vocab_offset) < 0:
+            raise InvalidArgument(f"vocab_offset is {vocab_offset}, below zero")
+        call = sized(
+            _Call,
+            rows=rows,
+            shard_size=width,
+            vocab_offset=vocab_offset,
+            logits=source.address,
+            logits_stride=stride,
+            dtype=parse_dtype(source.dtype),
+            keys=self._input("keys", keys, ["int64", "uint64"], (rows, 3), stream).address,
+            temperature=real("temperature", temperature),
+            step=fitting("step", step),
+        )
+        if sample is not None:
+            flags = ["bool", "uint8", "opaque8"]
+            call.sample = self._input("sample", sample, flags, (rows,), stream).address
+        if markov is not None:
+            call.markov = ctypes.pointer(self._bias(markov, previous, rows, width, stream))
+        given = Sampled(*_fields("out", out, Sampled._fields)) if out is not None else None
+
+        def result(name: str, dtype: str, *shape: int) -> Any:
+            place = None if given is None else getattr(given, name)
+            made, address = self._result(name, place, logits, [dtype], (rows, *shape), stream)
+            setattr(call, name, address)
+            return made
+
+        drawn = Sampled(
+            result("token", "int32"),
+            result("ids", "int32", _CANDIDATES),
+            result("q", "float32", _CANDIDATES),
+            result("error", "int32"),
+        )
+        _run(self._handle, ctypes.byref(call), stream)
+        return drawn
+
+    def _bias(self, markov: Any, previous: Any, rows: int, width: int, stream: int) -> Any:
+        given = Markov(*_fields("markov", markov, Markov._fields))
+        w1 = self._view("w1", given.w1, stream)
+        if len(w1.shape) != 2:
+            raise InvalidArgument(f"w1 has shape {w1.shape}, not [vocabulary, rank]")
+        tokens, rank = self._expect("w1", w1, _BF16, w1.shape).shape
+        slot_of_token = self._input(
+            "slot_of_token", given.slot_of_token, _INDICES, (tokens,), stream
+        )
+        cache, cache_stride = self._strided("cache", given.cache, 2, stream)
+        earlier, earlier_stride = self._strided("previous", previous, 1, stream)
+        return sized(
+            _Markov,
+            previous=self._expect("previous", earlier, _INDICES, (rows,)).address,
+            previous_stride=earlier_stride,
+            previous_dtype=earlier.code,
+            vocab_size=tokens,
+            slot_of_token=slot_of_token.address,
+            slot_dtype=slot_of_token.code,
+            cache=self._expect("cache", cache, _BF16, (cache.shape[0], width)).address,
+            cache_stride=cache_stride,
+            slots=cache.shape[0],
+            w1=w1.address,
+            w2=self._input("w2", given.w2, _BF16, (width, rank), stream).address,
+            rank=rank,
+        )
+
+
+def _fields(name: str, holder: Any, names: tuple[str, ...]) -> list[Any]:
+    try:
+        return [
+            holder[key] if isinstance(holder, Mapping) else getattr(holder, key) for key in names
+        ]
+    except (KeyError, AttributeError):
+        raise InvalidArgument(f"{name} must hold {', '.join(names)}") from None
