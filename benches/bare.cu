@@ -4,39 +4,14 @@
 
 #include <chrono>
 
+#include "bare_host.h"
 #include "baselines.h"
 #include "measure.h"
 
 constexpr size_t kSizes[] = {1 << 10, 16 << 10, 128 << 10, 512 << 10, 1 << 20, 8 << 20};
-constexpr size_t kMaxBytes = 8 << 20;
 
 // What hosts pass as nblocks, with 1024 threads.
 int hinted_blocks(size_t bytes) { return std::clamp<int>(bytes / (16 * 1024), 4, 48); }
-
-struct BareHost {
-  explicit BareHost(const Rank& me)
-      : me(me),
-        scratch(me.share((me.world - 1) * 2 * kMaxBytes)),
-        flags(me.share((me.world - 1) * R4D_AR_MAX_BLOCKS * 4)),
-        seq(me.allocate(R4D_AR_MAX_BLOCKS * 4)) {}
-
-  void all_reduce(const void* in, void* out, size_t numel, int dtype, int blocks) const {
-    const int own = me.rank, lo = own == 0 ? 1 : 0, hi = own == 2 ? 1 : 2;
-    if (me.world == 2) {
-      R4D(r4d_ar_oneshot_2rank_exact(scratch[lo], scratch[own], flags[lo], flags[own], seq,
-                                     kMaxBytes / 16, in, out, numel, dtype, me.stream, blocks, 1024,
-                                     3, 0));
-    } else {
-      R4D(r4d_ar_oneshot_3rank_exact(scratch[own], scratch[lo], scratch[hi], flags[own], flags[lo],
-                                     flags[hi], seq, kMaxBytes / 16, own, in, out, numel, dtype,
-                                     me.stream, blocks, 1024, 3, 0));
-    }
-  }
-
-  const Rank& me;
-  const std::vector<void*> scratch, flags;
-  void* const seq;
-};
 
 template <class T, int kWorld>
 void time_sizes(const Rank& me, const BareHost& host, const char* name, int dtype) {

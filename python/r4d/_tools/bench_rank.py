@@ -30,7 +30,9 @@ def _seconds(me: Rank, call: Call, on_gpu: bool) -> float:
     return float(max(me.exchange(time.perf_counter() - start)))
 
 
-def _microseconds(me: Rank, call: Call, on_gpu: bool) -> float:
+def time_call(me: Rank, call: Call, on_gpu: bool) -> float:
+    """Microseconds for one of many calls, on a GPU in a replayed graph."""
+
     def repeated(count: int) -> Call:
         def calls() -> None:
             for _ in range(count):
@@ -99,7 +101,7 @@ def _measure(
         out.fill_(float("nan")) if is_sharded else out.copy_(x)
         call()
         wrong = sum(me.exchange(int((out != expected).sum())))
-        microseconds = _microseconds(me, call, x.is_cuda)
+        microseconds = time_call(me, call, x.is_cuda)
         algbw = size / microseconds / 1e3
         row[side] = {
             "time_us": microseconds,
