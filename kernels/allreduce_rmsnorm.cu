@@ -55,41 +55,58 @@ struct Part {
   Extent extent{};
 };
 
-R4D_FN void store_fp8(u64 address, const float* values, float factor) {
-  u32 pairs[4];
+R4D_FN u64 to_fp8(const float* values, float factor) {
+  u64 bytes = 0;
   R4D_UNROLL
   for (u32 k = 0; k < 4; ++k)
-    pairs[k] = narrow_fp8({values[2 * k] * factor, values[2 * k + 1] * factor});
-  const Pack bytes{{pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16}};
-  if (address % 8) return store_ragged(reinterpret_cast<u8*>(address), 8, 0, bytes);
-  store_local(reinterpret_cast<u64*>(address), bit_cast<Halves>(bytes).low);
+    bytes |= u64{narrow_fp8({values[2 * k] * factor, values[2 * k + 1] * factor})} << 16 * k;
+  return bytes;
 }
+
+// One multiprocessor does a whole row, so every instruction shows. The instances for two to four
+// ranks therefore take only aligned arrays, and src/fused/norm.rs gives them no others.
+template <bool kIsAligned>
+struct Arrays {
+  static R4D_FN Pack load(u64 array, u32 i) {
+    const Span all(array, (i + 1) * PACK_BYTES);
+    return kIsAligned ? all.load(Whole{i}) : all.load(i);
+  }
+  static R4D_FN void store(u64 array, u32 i, Pack pack) {
+    const Span all(array, (i + 1) * PACK_BYTES);
+    kIsAligned ? all.store(Whole{i}, pack) : all.store(i, pack);
+  }
+  static R4D_FN void store(u64 array, u32 i, u64 bytes) {
+    if (kIsAligned || array % 8 == 0) return store_local(reinterpret_cast<u64*>(array) + i, bytes);
+    store_ragged(reinterpret_cast<u8*>(array) + i * 8, 8, 0, bit_cast<Pack>(Halves{bytes, 0}));
+  }
+};
 
 template <u32 kWorld, class Type>
 R4D_FN void allreduce_rmsnorm(const Launch& launch) {
   // A thread keeps its last pack of a row in registers, and the sums of any others here.
   R4D_SHARED Pack sums[NORM_ROW_PACKS];
   const Norm& norm = launch.extra.norm;
-  const u32 packs = norm.row_packs, first = block() * packs + thread();
-  const Span input(launch.input, launch.bytes), weight(norm.weight, packs * PACK_BYTES);
+  const u32 packs = norm.row_packs;
+  using Io = Arrays<kWorld != kAnyWorld>;
   const auto residual = [&](u32 i) {
     // Adding -0.0 changes no value.
     constexpr u32 kNothing = 0x80008000;
-    return norm.residual ? Span(norm.residual, launch.bytes).load(i)
+    return norm.residual ? Io::load(norm.residual, i)
                          : Pack{{kNothing, kNothing, kNothing, kNothing}};
   };
 
   await_predecessor();
   // This load and the round's are in flight together: one memory latency before the first send.
-  const Pack head = input.load(first);
-  const auto mine = [&](u32 i) { return i == first ? head : input.load(i); };
+  Pack mine = thread() < packs ? Io::load(launch.input, block() * packs + thread()) : Pack{};
   Round<kWorld> round(launch);
   Lamport<kWorld> channel(round);
   R4D_ROLLED
   for (u32 row = block(); row < norm.rows; row += blocks()) {
     R4D_ROLLED
-    for (u32 k = thread(); k < packs; k += threads())
-      channel.send_to_all(row * packs + k, mine(row * packs + k));
+    for (u32 k = thread(); k < packs; k += threads()) {
+      if (row != block() || k != thread()) mine = Io::load(launch.input, row * packs + k);
+      channel.send_to_all(row * packs + k, mine);
+    }
   }
   round.advance();
 
@@ -102,8 +119,8 @@ R4D_FN void allreduce_rmsnorm(const Launch& launch) {
     R4D_ROLLED
     for (; k < packs; k += threads()) {
       const u32 i = row * packs + k;
-      const Pack added = residual(i), weights = weight.load(k);
-      const Pack sum = channel.template reduce<Sum<Type>>(i, mine(i));
+      const Pack added = residual(i), weights = Io::load(norm.weight, k);
+      const Pack sum = channel.template reduce<Sum<Type>>(i, Io::load(launch.input, i));
       if (k + threads() < packs) sums[k] = sum;
       part = Part<Type>(norm, sum, added, weights);
       extent = Extent::join(extent, part.extent);
@@ -124,16 +141,17 @@ R4D_FN void allreduce_rmsnorm(const Launch& launch) {
     while (k != thread()) {
       k -= threads();
       const u32 i = row * packs + k;
-      if (k + threads() < packs) part = Part<Type>(norm, sums[k], residual(i), weight.load(k));
-      if (norm.residual_out) Span(norm.residual_out, launch.bytes).store(i, part.residual_out);
+      if (k + threads() < packs)
+        part = Part<Type>(norm, sums[k], residual(i), Io::load(norm.weight, k));
+      if (norm.residual_out) Io::store(norm.residual_out, i, part.residual_out);
       R4D_UNROLL
       for (float& value : part.weighted) value *= factor;
       const Pack normed = narrow_pack<Type>(part.weighted);
       if (norm.scale_out) {
         widen_pack<Type>(normed, part.weighted);
-        store_fp8(launch.output + i * 8, part.weighted, 1 / scale);
+        Io::store(launch.output, i, to_fp8(part.weighted, 1 / scale));
       } else {
-        Span(launch.output, launch.bytes).store(i, normed);
+        Io::store(launch.output, i, normed);
       }
     }
   }

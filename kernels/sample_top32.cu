@@ -45,9 +45,8 @@ R4D_FN bool join_tiles(const Launch& launch, u32 row, u32 tile, Keys& best, Mean
   }
   if (thread() == threads() - 1) meanwhile();
   if (!any_in_block(is_last)) return false;
-  best = best_of(launch.slices, true, [&](u32 n) {
-    return Keys::of([&](u32 i, u32) { return load_relaxed(&lists[n][i]); });
-  });
+  best = best_of_lists<kLanes == 1 ? 2 : 8>(
+      launch.slices, [&](u32 n, u32 i) { return load_relaxed(&lists[n][i]); });
   return true;
 }
 
@@ -82,7 +81,6 @@ R4D_FN void sample_top32(const Launch& launch) {
   const u32 tiles = launch.slices, chunks = (call.width + CANDIDATES - 1) / CANDIDATES;
 
   await_predecessor();
-  Logits logits(launch, block() / tiles);
   Round<kAnyWorld> round(launch);
   round.advance();
 
@@ -93,11 +91,10 @@ R4D_FN void sample_top32(const Launch& launch) {
       if (team() == 0) give_no_token(call, row, true);
       continue;
     }
-    if (item != block()) logits.go_to(row);
+    const Logits logits(launch, row);
     const u32 each = (chunks + tiles - 1) / tiles, first = least(tile * each, chunks);
-    Keys best = best_of(least(each, chunks - first), false, [&](u32 n) {
-      return Keys::of([&](u32 i, u32) { return logits.key((first + n) * CANDIDATES + i); });
-    });
+    Keys best = best_of_keys(least(each, chunks - first),
+                             [&](u32 i) { return logits.key(first * CANDIDATES + i); });
     auto& own = bids[round.rank()].of;
     const auto state_terms = [&] {
       own.winner = winning_ticket(call, row), own.previous = logits.previous();
@@ -110,9 +107,7 @@ R4D_FN void sample_top32(const Launch& launch) {
       if (team() == 0) give_no_token(call, row, true);
       continue;
     }
-    best = best_of(round.world(), true, [&](u32 rank) {
-      return Keys::of([&](u32 i, u32) { return bids[rank].of.keys[i]; });
-    });
+    best = best_of_lists<2>(round.world(), [&](u32 rank, u32 i) { return bids[rank].of.keys[i]; });
     if (team() == 0) draw(call, row, best, own.winner);
   }
   round.finish();

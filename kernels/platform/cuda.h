@@ -119,7 +119,9 @@ R4D_FN bool claim(u64* word, u64 value) {
 // that only this rank's other blocks need.
 R4D_FN u32 add_local(u32* word, u32 amount) {
   __builtin_assume(__isGlobal(word));
-  return atomicAdd(word, amount);
+  // `threadIdx.y` is 0. Were the address plainly the same in all lanes, the compiler would add for
+  // the whole warp, and wait for the answer at once in order to hand it round.
+  return atomicAdd(word + threadIdx.y, amount);
 }
 R4D_FN void fence_local() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 

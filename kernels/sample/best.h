@@ -27,7 +27,7 @@ R4D_FN void sort_bitonic(Keys& keys, u32 bits) {
   }
 }
 
-R4D_OUTLINED_FN Keys sorted(Keys keys) {
+R4D_FN Keys sorted(Keys keys) {
   R4D_UNROLL
   for (u32 bits = 0; bits < 5; ++bits) {
     order_pairs(keys, (2 << bits) - 1, 1 << bits);
@@ -36,40 +36,72 @@ R4D_OUTLINED_FN Keys sorted(Keys keys) {
   return keys;
 }
 
-// The best of two sorted lists.
-R4D_OUTLINED_FN Keys merged(Keys a, Keys b) {
-  b.step(CANDIDATES - 1, [](u64, u64 other, u32) { return other; });
-  Keys best = Keys::of([&](u32, u32 k) { return most(a.at[k], b.at[k]); });
+R4D_FN Keys reversed(Keys keys) {
+  keys.step(CANDIDATES - 1, [](u64, u64 other, u32) { return other; });
+  return keys;
+}
+
+// The best of a sorted list and a reversed one.
+R4D_FN Keys merged(Keys falling, Keys rising) {
+  Keys best = Keys::of([&](u32, u32 k) { return most(falling.at[k], rising.at[k]); });
   sort_bitonic(best, 5);
   return best;
 }
 
-// Team 0 gets the best of `count` lists, which `list(n)` gives to the team that asks. Every thread
-// of the block must come here.
-template <class List>
-R4D_FN Keys best_of(u32 count, bool are_sorted, List list) {
+// Team 0 gets the best of the first `count` teams' lists. Every thread of the block must come here.
+R4D_FN Keys join_teams(Keys best, u32 count) {
   R4D_SHARED u64 handed[kMostTeams][CANDIDATES];
-  Keys best{}, next = team() < count ? list(team()) : Keys{};
-  R4D_ROLLED
-  for (u32 n = team(); n < count; n += teams()) {
-    Keys keys = next;
-    // Its loads are under way during the networks.
-    if (n + teams() < count) next = list(n + teams());
-    if (!are_sorted) keys = sorted(keys);
-    best = n == team() ? keys : merged(best, keys);
-  }
-
   const u32 busy = least(count, teams());
-  sync_block();
   R4D_ROLLED
   for (u32 gap = 1; gap < busy; gap *= 2) {
     const u32 place = team() & (2 * gap - 1);
-    if (place == gap) Keys::each([&](u32 i, u32 k) { handed[team()][i] = best.at[k]; });
+    if (place == gap)
+      Keys::each([&](u32 i, u32 k) { handed[team()][CANDIDATES - 1 - i] = best.at[k]; });
     sync_block();
     if (place == 0 && team() + gap < busy)
       best = merged(best, Keys::of([&](u32 i, u32) { return handed[team() + gap][i]; }));
   }
   return best;
+}
+
+// Each of the next two gives team 0 its result. Every thread of the block must come to it, and to a
+// barrier before the next.
+
+// The best of `chunks * 32` keys in any order.
+template <class Key>
+R4D_FN Keys best_of_keys(u32 chunks, Key key) {
+  Keys best{};
+  R4D_ROLLED
+  for (u32 n = team(); n < chunks; n += teams()) {
+    const Keys keys = sorted(Keys::of([&](u32 i, u32) { return key(n * CANDIDATES + i); }));
+    best = n == team() ? keys : merged(best, reversed(keys));
+  }
+  return join_teams(best, chunks);
+}
+
+// The best of `count` sorted lists, where `key(n, i)` is number i of list n. A team takes
+// `kAtOnce` of them together, so that their loads and their steps overlap.
+template <u32 kAtOnce, class Key>
+R4D_FN Keys best_of_lists(u32 count, Key key) {
+  Keys best{};
+  R4D_ROLLED
+  for (u32 first = team() * kAtOnce; first < count; first += teams() * kAtOnce) {
+    Keys lists[kAtOnce];
+    R4D_UNROLL
+    for (u32 n = 0; n < kAtOnce; ++n) {
+      lists[n] = Keys::of([&](u32 i, u32) {
+        return first + n < count ? key(first + n, n % 2 ? CANDIDATES - 1 - i : i) : 0;
+      });
+    }
+    R4D_UNROLL
+    for (u32 gap = 1; gap < kAtOnce; gap *= 2) {
+      R4D_UNROLL
+      for (u32 n = 0; n < kAtOnce; n += 2 * gap)
+        lists[n] = merged(lists[n], gap == 1 ? lists[n + 1] : reversed(lists[n + gap]));
+    }
+    best = first == team() * kAtOnce ? lists[0] : merged(best, reversed(lists[0]));
+  }
+  return join_teams(best, (count + kAtOnce - 1) / kAtOnce);
 }
 
 }  // namespace r4d

@@ -22,13 +22,14 @@ template <class T>
 R4D_FN T element(u64 array, u64 i) {
   return load_local(reinterpret_cast<const T*>(array) + i);
 }
+R4D_FN float bf16_at(u64 array, u32 i) { return Bf16::widen(element<uint16_t>(array, i)).low; }
 R4D_FN u64 row_of(Strided rows, u64 row) { return rows.first + row * rows.stride; }
 R4D_FN int64_t integer(u64 array, u64 i, u32 bytes) {
   return bytes == 8 ? element<int64_t>(array, i) : element<int32_t>(array, i);
 }
 
 // Of two bf16 vectors, in fp32, from left to right.
-R4D_OUTLINED_FN float dot(u64 left, u64 right, u32 bytes) {
+R4D_FN float dot(u64 left, u64 right, u32 bytes) {
   const Span a(left, bytes), b(right, bytes);
   float total = 0;
   const auto add = [&](Pack x, Pack y) {
@@ -48,17 +49,14 @@ R4D_OUTLINED_FN float dot(u64 left, u64 right, u32 bytes) {
     for (u32 k = 0; k < kInFlight; ++k) add(a.load(Whole{i + k}), got[k]);
   }
   R4D_ROLLED
-  for (; i < a.packs(); ++i) add(a.load(i), b.load(i));
+  for (i *= 8; i < bytes / 2; ++i) total += bf16_at(left, i) * bf16_at(right, i);
   return total;
 }
 
 class Logits {
  public:
-  R4D_FN Logits(const Launch& launch, u32 row) : launch_(launch) { go_to(row); }
-
-  R4D_FN void go_to(u32 row) {
-    row_ = row;
-    const Markov& markov = launch_.extra.sampling.markov;
+  R4D_FN Logits(const Launch& launch, u32 row) : launch_(launch), row_(row) {
+    const Markov& markov = launch.extra.sampling.markov;
     if (!markov.tokens) return;
     const u64 token = integer(row_of(markov.previous, row), 0, markov.previous_bytes);
     slot_ = token < markov.tokens ? integer(markov.slot_of_token, token, markov.slot_bytes)
@@ -82,19 +80,19 @@ class Logits {
     const u64 logits = row_of(launch_.extra.sampling.logits, row_);
     if (launch_.dtype == Dtype::Fp32) return element<float>(logits, i);
     if (launch_.dtype == Dtype::Fp16) return Fp16::widen(element<uint16_t>(logits, i)).low;
-    const float base = Bf16::widen(element<uint16_t>(logits, i)).low;
+    const float base = bf16_at(logits, i);
     if (!markov.tokens) return base;
     // A previous token or a slot that does not exist makes the row invalid.
     if (slot_ >= markov.slots) return bit_cast<float>(~0u);
-    if (slot_ >= 0)
-      return rounded(base + Bf16::widen(element<uint16_t>(row_of(markov.cache, slot_), i)).low);
+    if (slot_ >= 0) return rounded(base + bf16_at(row_of(markov.cache, slot_), i));
     const u64 bytes = markov.factor_bytes;
     return rounded(base +
                    rounded(dot(markov.w1 + previous_ * bytes, markov.w2 + i * bytes, bytes)));
   }
 
   const Launch& launch_;
-  u32 row_, previous_ = 0;
+  const u32 row_;
+  u32 previous_ = 0;
   int64_t slot_ = 0;
 };
 

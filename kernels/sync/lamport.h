@@ -64,17 +64,27 @@ class Lamport {
   // it returns false, and what `take` got is worthless.
   template <class Take>
   R4D_FN bool receive(u32 i, Take take) {
+    return receive_lanes(i, [&](u32 lane, Pack pack) { take(sender_in(lane), pack); });
+  }
+
+  // Likewise, with the sender's lane in place of its rank.
+  template <class Take>
+  R4D_FN bool receive_lanes(u32 i, Take take) {
     R4D_ROLLED
     for (u32 first = 0; first < lanes(); first += kBatch) {
       Pack got[kBatch];
-      if (!round_.wait([&] { return poll(first, i, got); })) return false;
+      bool has_notes;
+      if (!round_.wait([&] { return poll(first, i, got, has_notes); })) return false;
       // Any sooner, and waiting successors could fill a GPU on which a peer has yet to start.
       if (first + kBatch >= lanes()) admit_successor();
       each_lane(first, [&](u32 k, u32 lane) {
-        take(sender_in(lane), masked(got[k]));
+        take(lane, masked(got[k]));
+        store_relaxed(stage_in(lane) + i, Pack{});
+      });
+      if (!has_notes) continue;
+      each_lane(first, [&](u32 k, u32 lane) {
         each_reserved(got[k],
                       [&](u32 half) { store_relaxed(note(stage_in(lane), i, half), u8{0}); });
-        store_relaxed(stage_in(lane) + i, Pack{});
       });
     }
     greeted_ = true;
@@ -86,11 +96,14 @@ class Lamport {
   R4D_FN Pack reduce(u32 i, Pack mine) {
     const Launch& launch = round_.launch;
     Reducer total;
-    const bool arrived = receive(i, [&](u32 peer, Pack pack) {
-      if (peer == round_.rank() + 1) total.add(launch, mine);
-      total.add(launch, pack);
+    // From this rank's place on, each pack is held back by one turn. The first two commute.
+    const bool arrived = receive_lanes(i, [&](u32 lane, Pack pack) {
+      const bool holds = lane > 0 && lane >= round_.rank();
+      const Pack held = mine;
+      total.add(launch, holds ? held : pack);
+      mine = holds ? pack : held;
     });
-    if (round_.rank() == round_.peers()) total.add(launch, mine);
+    total.add(launch, mine);
     return arrived ? total.result(launch) : poison();
   }
 
@@ -105,7 +118,7 @@ class Lamport {
 
  private:
   // Loads a batch, and gives a sender that is still awaited, or `kNobody`. `got` is then complete.
-  R4D_FN u32 poll(u32 first, u32 i, Pack* got) const {
+  R4D_FN u32 poll(u32 first, u32 i, Pack* got, bool& has_notes) const {
     bool greeted[kBatch];
     R4D_UNROLL
     for (u32 k = 0; k < kBatch; ++k) got[k] = {}, greeted[k] = true;
@@ -116,7 +129,7 @@ class Lamport {
       greeted[k] = greeted_ || is_self || round_.greeted_by(sender_in(lane));
     });
     u32 awaited = kNobody;
-    bool has_notes = false;
+    has_notes = false;
     each_lane(first, [&](u32 k, u32 lane) {
       if (!(greeted[k] & has_arrived(got[k]))) awaited = sender_in(lane);
       has_notes |= is_reserved(got[k], 0) | is_reserved(got[k], 1);

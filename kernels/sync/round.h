@@ -30,10 +30,10 @@ class Round {
  public:
   // Greets the peers with the call's number and signature. Follows `await_predecessor`.
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
-    call_ = load_local(seq() + block()) + 1;
-    const u64 fault = load_at_start(&control()->fault), notice = load_at_start(&control()->notice);
     // The last thread has the least else to do. Nothing waits for the answer until `advance`.
     if (block() == 0 && thread() == threads() - 1) others_ = add_local(unfinished(), blocks());
+    call_ = load_local(seq() + block()) + 1;
+    const u64 fault = load_at_start(&control()->fault), notice = load_at_start(&control()->notice);
     failed_ = fault | notice;
     if (failed_) {
       if (!fault) raise(launch, bit_cast<Fault>(notice));

@@ -34,12 +34,15 @@ impl RmsNorm {
         stream: Stream,
         check: impl Fn(&Array) -> Result<()>,
     ) -> Result<()> {
-        self.arrays(group, stream)?.iter().try_for_each(check)?;
+        let arrays = self.arrays(group, stream)?;
+        arrays.iter().try_for_each(check)?;
+        let is_unusual = arrays[..5].iter().any(|array| !array.address.is_multiple_of(PACK_BYTES));
         let (row_bytes, is_fp8) = (self.cols * 2, self.scale_out != 0);
         let (eps, row_packs) = (self.eps as f32, (row_bytes / PACK_BYTES) as u32);
         let form = [self.unit_offset, is_fp8].map(u64::from);
         let terms = [self.cols, eps.to_bits().into(), form[0], form[1]];
-        let call = Call::new(Algorithm::AllreduceRmsnorm, self.dtype, 0, 0, 0);
+        let call =
+            Call { is_unusual, ..Call::new(Algorithm::AllreduceRmsnorm, self.dtype, 0, 0, 0) };
         let (device, world) = (group.program.device(), group.world());
         // SAFETY: the rows of each piece lie in the arrays, and fit a stage.
         unsafe {

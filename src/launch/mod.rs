@@ -53,6 +53,8 @@ pub struct Call<'a> {
     /// `None` on all ranks or on none.
     pub offers: Option<&'a [Offer; MAX_RANKS]>,
     pub terms: Terms,
+    /// Whether it needs the instance that serves any rank count.
+    pub is_unusual: bool,
 }
 
 impl Call<'_> {
@@ -68,6 +70,7 @@ impl Call<'_> {
             root: 0,
             offers: None,
             terms: Terms::default(),
+            is_unusual: false,
         }
     }
 
@@ -187,6 +190,7 @@ impl Group<'_> {
                 _ => Extra { offers: call.offers.copied().unwrap_or_default() },
             },
         };
-        Ok((self.program.kernel(call.algorithm, call.dtype, call.reduce, world), launch))
+        let instance = if call.is_unusual { 1 } else { world };
+        Ok((self.program.kernel(call.algorithm, call.dtype, call.reduce, instance), launch))
     }
 }

@@ -123,6 +123,7 @@ def _eager_host_microseconds(
         "Communicator": lambda: comm.all_reduce(x),
         "Collectives with out=": lambda: collectives.all_reduce(x, out),
         "Collectives": lambda: collectives.all_reduce(x),
+        "torch.neg (no collective)": lambda: torch.neg(x, out=out),
         "fallback": lambda: dist.all_reduce(out),
     }
 
