@@ -33,7 +33,18 @@ impl Costs {
         let each = |gbps: f64| gbps / w;
         let figures = match link {
             Link::Shared => {
-                [1.7, each(1500.0), 2.3 + 0.9 * w, w, each(1600.0), each(8000.0), 5.0, each(500.0)]
+                // Beyond four ranks, Lamport kernels poll their peers in batches.
+                let lamport_gbps = each(if world > 4 { 550.0 } else { 1000.0 });
+                [
+                    0.8 + 0.45 * w,
+                    lamport_gbps,
+                    3.6 + 0.6 * w,
+                    w,
+                    each(1600.0),
+                    each(8000.0),
+                    5.0,
+                    each(500.0),
+                ]
             }
             Link::Fabric => [2.5, 220.0, 4.5, 2.0, 330.0, 2000.0, 6.8, 350.0],
             Link::Pcie => [3.5, 32.0, 5.0, 3.0, 43.0, 600.0, 20.0, 35.0],
