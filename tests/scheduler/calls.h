@@ -1,0 +1,208 @@
+// Random calls of every kernel, each with the answers that plain loops give.
+//
+// Stages and tiles are a few packs long, so that a short schedule has many steps and reuses them.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "machine.h"
+
+namespace r4d::machine {
+
+using Bytes = std::vector<u8>;
+
+constexpr u32 kStageBytes = 256, kMostSlices = 4, kMostTilePacks = 9;
+constexpr u32 kSlotBytes = 2 * kMostSlices * 2 * kMostTilePacks * PACK_BYTES;
+constexpr u8 kUnwritten = 0xfe;
+
+struct Array {
+  u8* at;
+  Bytes before, after;
+  // After a fault, peers may go on writing an array that was offered to them.
+  bool is_offered = false;
+};
+
+// One rank's part in a call. The group's own fields of `launch` are left to fill in.
+struct Part {
+  std::string symbol;
+  Launch launch;
+  u32 blocks, threads;
+  std::vector<Array> arrays;
+
+  u64 add(Bytes before, Bytes after, u32 offset = 0) {
+    u8* at = allocate(launch.rank, before.size(), offset);
+    arrays.push_back({at, std::move(before), std::move(after)});
+    return u64(at);
+  }
+};
+using Call = std::vector<Part>;
+
+enum class Op { Allreduce, ReduceScatter, AllGather, Broadcast };
+enum class Cut { Lamport, OneTile, TilePerRank };
+// Which arrays a rank may offer, as in src/comm/collectives.rs.
+enum class Lends { Nothing, InputIfApart, Input, Output, Both };
+
+struct Collective {
+  Op op;
+  Cut cut;
+  Lends lends;
+};
+
+// A call with no arrays yet. Each rank draws a grid of its own.
+inline Call blank_call(u32 world, const std::string& symbol, const Launch& common) {
+  Call call;
+  for (u32 rank = 0; rank < world; ++rank) {
+    // As in src/launch/plan.rs, every block has work.
+    const u32 threads = 1 + below(4), packs = (common.bytes + PACK_BYTES - 1) / PACK_BYTES;
+    const u32 most = common.slices ? common.slices : std::clamp(packs / threads, 1u, 3u);
+    call.push_back({symbol, common, 1 + below(most), threads, {}});
+    call.back().launch.rank = rank;
+  }
+  return call;
+}
+
+// Sets the tiles for `bytes`, which a step takes `width` tiles at a time.
+inline void cut_into_slices(Launch& launch, u32 width) {
+  const u32 step = width * launch.tile_packs * PACK_BYTES;
+  launch.slices = std::clamp<u32>((launch.bytes + step - 1) / step, 1, launch.slices);
+}
+
+inline Bytes random_values(Dtype dtype, u32 size) {
+  Bytes values(size + 8);
+  for (u32 i = 0; i < size; i += 8) {
+    // The two words that the Lamport protocol must escape, and those that it turns them into.
+    u64 word = one_in(4) ? one_of<u64>({0xfff67f9dffb57fa3, 0xfff67f9dffb57fa2, 0, 1}) : random();
+    // Of very different sizes, so that the order of a sum shows.
+    if (dtype == Dtype::Fp32) word = (random() & 0x87ffffff87ffffff) | 0x4000000040000000;
+    memcpy(&values[i], &word, 8);
+  }
+  values.resize(size);
+  return values;
+}
+
+template <class T>
+void add_to(Bytes& total, const Bytes& other) {
+  for (size_t i = 0; i < total.size(); i += sizeof(T)) {
+    T a, b;
+    memcpy(&a, &total[i], sizeof a), memcpy(&b, &other[i], sizeof b);
+    a += b;
+    memcpy(&total[i], &a, sizeof a);
+  }
+}
+
+// What a rank that has all the answers would hold: the sum, the joined inputs, or the root's.
+inline Bytes whole_answer(Op op, const Launch& launch, const std::vector<Bytes>& inputs) {
+  Bytes answer = inputs[op == Op::Broadcast ? launch.root : 0];
+  for (size_t rank = 1; rank < inputs.size() && op != Op::Broadcast; ++rank) {
+    if (op == Op::AllGather) {
+      answer.insert(answer.end(), inputs[rank].begin(), inputs[rank].end());
+    } else {
+      (launch.dtype == Dtype::Fp32 ? add_to<float> : add_to<u8>)(answer, inputs[rank]);
+    }
+  }
+  return answer;
+}
+
+// The instance of `file` for this type and rank count, of those in kernels/variants.h.
+inline std::string instance(const std::string& file, const std::string& type, u32 world,
+                            const std::map<std::string, Body>& kernels) {
+  for (const std::string& stem : {file + "_" + type, file}) {
+    for (const std::string& symbol : {stem + "_w" + std::to_string(world), stem + "_any"}) {
+      if (kernels.count(symbol)) return symbol;
+    }
+  }
+  return "";
+}
+
+inline void place_arrays(Part& part, Collective kind, const Bytes& input, const Bytes& output,
+                         bool lends_input, bool lends_output) {
+  Launch& launch = part.launch;
+  const auto offset = [&] {
+    return one_in(4) ? below(4) * (launch.dtype == Dtype::U8 ? 1 : 4) : 0;
+  };
+  const bool in_place = kind.op == Op::Broadcast || one_in(3);
+  if (in_place) {
+    const u32 shard = input.size() == output.size() ? 0 : launch.rank * launch.bytes;
+    const u32 input_at = input.size() < output.size() ? shard : 0, output_at = shard - input_at;
+    Bytes before(std::max(input.size(), output.size()), kUnwritten);
+    std::copy(input.begin(), input.end(), before.begin() + input_at);
+    Bytes after = before;
+    std::copy(output.begin(), output.end(), after.begin() + output_at);
+    const u64 both = part.add(before, after, offset());
+    launch.input = both + input_at, launch.output = both + output_at;
+  } else {
+    launch.input = part.add(input, input, offset());
+    launch.output = part.add(Bytes(output.size(), kUnwritten), output, offset());
+  }
+  lends_input &= kind.lends != Lends::Output && !(kind.lends == Lends::InputIfApart && in_place);
+  lends_output &= kind.lends == Lends::Output || kind.lends == Lends::Both;
+  part.arrays.back().is_offered = launch.settles && lends_output;
+  for (Offer& offer : launch.extra.offers) {
+    offer = {lends_input ? launch.input : 0, lends_output ? launch.output : 0};
+  }
+}
+
+inline Call collective(const std::string& file, Collective kind, u32 world,
+                       const std::map<std::string, Body>& kernels) {
+  Launch common{};
+  const bool is_tuned = one_in(2) || instance(file, "fold", world, kernels).empty();
+  common.dtype = is_tuned ? Dtype::Fp32 : Dtype::U8;
+  common.root = below(world);
+  // Without it, as in the bare entries, the ranks exchange no offers.
+  common.settles = kind.lends != Lends::Nothing && !one_in(4);
+  const u32 width = kind.cut == Cut::TilePerRank ? world : 1;
+  u32 most = kStageBytes;
+  if (kind.cut != Cut::Lamport) {
+    common.slices = 1 + below(kMostSlices),
+    common.tile_packs = one_of({1u, 1u, 2u, kMostTilePacks});
+    most = std::min<u32>(4 * common.slices * width * common.tile_packs * PACK_BYTES, 640);
+  }
+  const u32 unit = one_in(2) ? PACK_BYTES : is_tuned ? 4 : 1;
+  common.bytes = common.stride = below(most + 1) / unit * unit;
+  if (kind.cut != Cut::Lamport) cut_into_slices(common, width);
+
+  std::vector<Bytes> inputs(world);
+  const u32 shards = kind.op == Op::ReduceScatter ? world : 1;
+  for (Bytes& input : inputs) input = random_values(common.dtype, common.bytes * shards);
+  const Bytes answer = whole_answer(kind.op, common, inputs);
+
+  Call call = blank_call(world, instance(file, is_tuned ? "fp32" : "fold", world, kernels), common);
+  const bool lends_inputs = !one_in(3), lends_outputs = !one_in(3);
+  const u32 outsider = below(4 * world);
+  for (u32 rank = 0; rank < world; ++rank) {
+    const auto first = answer.begin() + (shards > 1 ? rank * common.bytes : 0);
+    place_arrays(call[rank], kind, inputs[rank], Bytes(first, first + answer.size() / shards),
+                 lends_inputs && rank != outsider, lends_outputs && rank != outsider);
+  }
+  return call;
+}
+
+inline Call barrier(u32 world) {
+  Launch common{};
+  common.extra.terms = {0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
+  return blank_call(world, "agree_any", common);
+}
+
+// A call of the kernel in kernels/`file`.cu.
+inline Call random_call(const std::string& file, u32 world,
+                        const std::map<std::string, Body>& kernels) {
+  static const std::map<std::string, Collective> kCollectives = {
+      {"allreduce_lamport", {Op::Allreduce, Cut::Lamport, Lends::Nothing}},
+      {"allreduce_flag", {Op::Allreduce, Cut::OneTile, Lends::InputIfApart}},
+      {"allreduce_twoshot", {Op::Allreduce, Cut::TilePerRank, Lends::Both}},
+      {"allreduce_multimem", {Op::Allreduce, Cut::TilePerRank, Lends::Nothing}},
+      {"reduce_scatter_lamport", {Op::ReduceScatter, Cut::Lamport, Lends::Nothing}},
+      {"reduce_scatter_direct", {Op::ReduceScatter, Cut::OneTile, Lends::Input}},
+      {"reduce_scatter_multimem", {Op::ReduceScatter, Cut::OneTile, Lends::Nothing}},
+      {"all_gather_lamport", {Op::AllGather, Cut::Lamport, Lends::Nothing}},
+      {"all_gather_lamport_multimem", {Op::AllGather, Cut::Lamport, Lends::Nothing}},
+      {"all_gather_direct", {Op::AllGather, Cut::OneTile, Lends::Both}},
+      {"broadcast_chunked", {Op::Broadcast, Cut::OneTile, Lends::Output}},
+  };
+  if (file == "agree") return barrier(world);
+  if (!kCollectives.count(file)) fail("tests/scheduler/calls.h has no calls for " + file);
+  return collective(file, kCollectives.at(file), world, kernels);
+}
+
+}  // namespace r4d::machine

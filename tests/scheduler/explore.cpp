@@ -1,0 +1,202 @@
+// Runs random sequences of calls under random schedules, some with a fault, and judges them.
+//
+//   explore KERNELS.so FIRST_SEED COUNT KERNEL...
+#include <cstddef>
+#include <cstdio>
+#include <cstdlib>
+
+#include "calls.h"
+
+namespace r4d::machine {
+
+enum Trouble { kNone, kDeath, kStall, kAbort, kMismatch, kOverlap, kTroubles };
+const char* const kTroubleNames[] = {"healthy", "death", "stall", "abort", "mismatch", "overlap"};
+
+constexpr u64 kDeadlineTicks = kIdleTicks + 6, kStallTicks = 2 * kDeadlineTicks;
+constexpr u8 kReused = 0x3c, kPoison = 0xff;
+
+class Schedule {
+ public:
+  Schedule(const std::map<std::string, Body>& kernels, const std::vector<std::string>& files)
+      : kernels_(kernels),
+        world_(one_of({1u, 2u, 2u, 2u, 2u, 3u, 3u, 3u, 3u, 4u, 5u, kMostRanks})) {
+    first_call_ = one_of({0u, 1u << GREETING_CALL_BITS, 1u << 31}) - below(4);
+    for (u32 rank = 0; rank < world_; ++rank) {
+      inboxes_[rank] = {u64(allocate(rank, control_bytes())),
+                        u64(allocate(rank, world_ * 2 * kSlotBytes))};
+      watches_[rank] = reinterpret_cast<Watch*>(allocate(rank, sizeof(Watch)));
+      watches_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
+      // As long as the bare entries' `seq`.
+      seqs_[rank] = reinterpret_cast<u32*>(allocate(rank, 512 * sizeof(u32)));
+      std::fill_n(seqs_[rank], MAX_BLOCKS, first_call_);
+    }
+    planned_ = world_ == 1 || one_in(2) ? kNone : Trouble(1 + below(kTroubles - 1));
+    const auto any_call = [&] { return random_call(files[below(files.size())], world_, kernels); };
+    calls_.resize(world_ > 4 ? 3 : 3 + below(4));
+    for (Call& call : calls_) call = sign(any_call());
+
+    victim_ = below(world_), when_ = below(calls_.size() - 1 - (planned_ == kOverlap));
+    if (planned_ == kMismatch) {
+      Call other = sign(any_call());
+      // The same kernel on the same sizes is the hardest to tell from the call that the peers make.
+      if (one_in(2)) other = sign(calls_[when_]);
+      calls_[when_][victim_] = other[victim_];
+    }
+  }
+
+  // Gives the trouble that came about.
+  Trouble explore() {
+    for (u32 rank = 0; rank < world_; ++rank) spawn(rank, [this, rank] { host(rank); });
+    // However many calls are queued behind a fault, only one waits for the deadline.
+    run(kIdleTicks + kDeadlineTicks + 4 + (planned_ == kStall ? kStallTicks : 0));
+    for (u32 rank = 0; rank < world_; ++rank) {
+      if (trouble_ != kDeath || rank != victim_) judge_fault(rank);
+      if (trouble_ == kNone) judge_leftovers(rank);
+    }
+    return trouble_;
+  }
+
+ private:
+  u32 control_bytes() const {
+    return sizeof(Control) + world_ * 2 * (kStageBytes + kStageBytes / BYTES_PER_NOTE);
+  }
+  Control* control(u32 rank) const { return reinterpret_cast<Control*>(inboxes_[rank].control); }
+
+  Call sign(Call call) const {
+    // Equal signatures often follow one another, so that only the call number tells them apart.
+    const u64 signature = (planned_ == kMismatch ? random() | 2 : 1) << GREETING_CALL_BITS;
+    for (Part& part : call) {
+      Launch& launch = part.launch;
+      launch.signature = signature, launch.world = world_;
+      launch.seq = u64(seqs_[launch.rank]), launch.watch = u64(watches_[launch.rank]);
+      launch.stage_bytes = kStageBytes, launch.slot_bytes = kSlotBytes;
+      launch.own = inboxes_[launch.rank];
+      std::copy_n(inboxes_, world_, launch.inboxes);
+    }
+    return call;
+  }
+
+  void host(u32 rank) {
+    for (u32 number = 0; number < calls_.size(); ++number) {
+      if (number == when_) make_trouble(rank);
+      // It comes too late to be sure that the peers notice.
+      if (number + 1 == calls_.size() && rank == victim_) after(0, nullptr);
+      perform(number, rank);
+      while (rank == victim_ && is_overlapping_) stall(1, false);
+    }
+  }
+
+  void make_trouble(u32 rank) {
+    // While the peers are away, neither of two launches can end before the other has begun.
+    if (planned_ == kOverlap && rank != victim_) stall(kIdleTicks + 2, false);
+    if (planned_ == kNone || rank != victim_) return;
+    if (planned_ == kMismatch || planned_ == kOverlap) {
+      trouble_ = planned_;
+      is_overlapping_ = planned_ == kOverlap;
+      if (is_overlapping_) spawn(rank, [this] { overlap(); });
+      return;
+    }
+    after(below(1 << below(11)), [this] {
+      trouble_ = planned_;
+      if (trouble_ == kDeath) die();
+      if (trouble_ == kStall) return stall(kStallTicks, true);
+      // As Communicator::abort does it, but for the sticky error, which the kernels must then set.
+      watches_[victim_]->abort = 1;
+      for (u32 peer = 0; peer < world_; ++peer) {
+        const Fault notice{FAULT_ABORTED, 0, 0, u8(peer == victim_ ? 0 : victim_ + 1), 0};
+        control(peer)->notice = bit_cast<u64>(notice);
+      }
+    });
+  }
+
+  void overlap() {
+    const Part& part = calls_[when_ + 1][victim_];
+    launch(kernels_.at(part.symbol), part.launch, part.blocks, part.threads);
+    is_overlapping_ = false;
+  }
+
+  // The arrays hold their data only while the launch lasts, so a peer that is early or late errs.
+  void perform(u32 number, u32 rank) {
+    const Part& part = calls_[number][rank];
+    for (const Array& array : part.arrays)
+      std::copy(array.before.begin(), array.before.end(), array.at);
+    launch(kernels_.at(part.symbol), part.launch, part.blocks, part.threads);
+
+    const bool failed = watches_[rank]->fault;
+    const auto complain = [&](const char* what) {
+      fail(std::string(what) + " in call " + std::to_string(number) + " (" + part.symbol +
+           ") of rank " + std::to_string(rank) + " of " + std::to_string(world_) + ", " +
+           kTroubleNames[trouble_]);
+    };
+    if (trouble_ == kMismatch && number >= when_ && !failed) complain("no error");
+    // The second of two launches sends before it knows, into what a slow peer may still be reading.
+    const bool may_be_overrun = trouble_ == kOverlap && number + 1 >= when_;
+    for (const Array& array : part.arrays) {
+      const bool is_void = may_be_overrun || (failed && array.is_offered);
+      for (size_t i = 0; i < array.after.size() && !is_void; ++i) {
+        if (array.at[i] != array.after[i] && !(failed && array.at[i] == kPoison))
+          complain(failed ? "a result that is neither right nor poison" : "a wrong result");
+      }
+      memset(array.at, kReused, array.after.size());
+    }
+  }
+
+  void judge_fault(u32 rank) const {
+    const Fault fault = bit_cast<Fault>(watches_[rank]->fault);
+    const bool timed_out = fault.kind == FAULT_TIMEOUT || fault.kind == FAULT_LEFT_BEHIND;
+    const bool is_right[kTroubles] = {!fault.kind,
+                                      timed_out,
+                                      timed_out || !fault.kind,
+                                      fault.kind == FAULT_ABORTED,
+                                      fault.kind == FAULT_MISMATCH,
+                                      fault.kind == FAULT_OVERLAP};
+    if (!is_right[trouble_]) {
+      fail("rank " + std::to_string(rank) + " ends with fault " + std::to_string(fault.kind) +
+           ", " + kTroubleNames[trouble_]);
+    }
+  }
+
+  void judge_leftovers(u32 rank) const {
+    const auto holds = [](const void* start, size_t size, u8 value) {
+      const u8* first = static_cast<const u8*>(start);
+      return size == 0 || (*first == value && memcmp(first, first + 1, size - 1) == 0);
+    };
+    if (!holds(control(rank)->mailboxes, control_bytes() - offsetof(Control, mailboxes), 0) ||
+        !holds(control(rank)->unfinished, sizeof Control::unfinished, 0))
+      fail("a mailbox, a stage or a counter is not left empty");
+    if (std::count(seqs_[rank], seqs_[rank] + MAX_BLOCKS, u32(first_call_ + calls_.size())) !=
+        MAX_BLOCKS)
+      fail("the copies of the call number differ");
+    for (const Call& call : calls_) {
+      for (const Array& array : call[rank].arrays) {
+        if (!holds(array.at, array.after.size(), kReused)) fail("a write after the kernel's end");
+      }
+    }
+  }
+
+  const std::map<std::string, Body>& kernels_;
+  const u32 world_;
+  u32 first_call_;
+  Inbox inboxes_[kMostRanks];
+  Watch* watches_[kMostRanks];
+  u32* seqs_[kMostRanks];
+  std::vector<Call> calls_;
+  Trouble planned_ = kNone, trouble_ = kNone;
+  u32 victim_, when_;
+  bool is_overlapping_ = false;
+};
+
+}  // namespace r4d::machine
+
+int main(int argc, char** argv) {
+  using namespace r4d::machine;
+  if (argc < 5) return fputs("usage: explore KERNELS.so FIRST_SEED COUNT KERNEL...\n", stderr), 2;
+  const auto& kernels = load(argv[1]);
+  const std::vector<std::string> files(argv + 4, argv + argc);
+  int tally[kTroubles] = {};
+  for (r4d::u64 seed = atoll(argv[2]), end = seed + atoll(argv[3]); seed < end; ++seed) {
+    begin(seed);
+    ++tally[Schedule(kernels, files).explore()];
+  }
+  for (int kind = 0; kind < kTroubles; ++kind) printf("%s %d\n", kTroubleNames[kind], tally[kind]);
+}

@@ -1,0 +1,77 @@
+// The kernels' primitives on the simulated machine. kernels/platform/cuda.h documents them.
+#pragma once
+
+#define R4D_FN inline
+#define R4D_COLD_FN inline
+#define R4D_OUTLINED_FN inline
+// machine.cpp gives each block a copy of the kernels' thread-local storage.
+#define R4D_SHARED static __thread
+#define R4D_UNROLL
+#define R4D_ROLLED
+
+#define R4D_ENTRY(symbol, ...) static const bool symbol = r4d::enrol(#symbol, __VA_ARGS__);
+
+#include "platform/host_numbers.h"
+
+namespace r4d {
+
+using Body = void (*)(const Launch&);
+bool enrol(const char* symbol, Body body);
+
+u32 thread();
+u32 threads();
+u32 block();
+u32 blocks();
+
+bool any_in_block(bool mine);
+inline void sync_block() { any_in_block(false); }
+
+constexpr u32 kLanes = 1;
+inline u32 swap_lanes(u32 value, u32) { return value; }
+
+inline void await_predecessor() {}
+inline void admit_successor() {}
+
+// Every access comes down to these two, which take 8 bytes at a time.
+void load_bytes(const void* from, void* value, u32 size, u32 alignment);
+void store_bytes(void* to, const void* value, u32 size, u32 alignment);
+
+template <class T>
+T load_local(const T* from) {
+  T value;
+  load_bytes(from, &value, sizeof(T), alignof(T));
+  return value;
+}
+template <class T>
+void store_local(T* to, T value) {
+  store_bytes(to, &value, sizeof(T), alignof(T));
+}
+
+template <class T>
+T load_relaxed(const T* from) {
+  return load_local(from);
+}
+template <class T>
+void store_relaxed(T* to, T value) {
+  store_local(to, value);
+}
+inline u64 load_acquire(const u64* from) { return load_local(from); }
+inline u64 load_at_start(const u64* from) { return load_local(from); }
+inline Pack load_payload(const Pack* from) { return load_local(from); }
+inline void store_payload(Pack* to, Pack pack) { store_local(to, pack); }
+
+void fence();
+void fence_local();
+inline void fence_and_store(u64* to, u64 value) {
+  fence();
+  store_local(to, value);
+}
+
+bool claim(u64* word, u64 value);
+u32 add_local(u32* word, u32 amount);
+
+constexpr u32 kPollsPerLook = 1;
+void relax(u32 polls);
+u64 clock_ns();
+
+}  // namespace r4d
