@@ -1,0 +1,214 @@
+// A host for the sanitizers: every row and both doors, with ranks as threads.
+//
+// The workspaces and arrays are heap blocks of the exact size, so AddressSanitizer sees any stray
+// access, and every rank has them at one address, so ThreadSanitizer sees races between ranks.
+// With an argument it makes a mistake that the sanitizer must report.
+#include <dlfcn.h>
+#include <pthread.h>
+#include <r4d.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#define CHECK(holds) \
+  if (!(holds)) fprintf(stderr, "line %d: %s: %s\n", __LINE__, #holds, r4d_last_error()), _Exit(1)
+#define OK(call) CHECK((call) == R4D_OK)
+
+using Bytes = std::vector<uint8_t>;
+using Reducing = decltype(r4d_comm_all_reduce);
+using Gathering = decltype(r4d_comm_all_gather);
+
+constexpr uint64_t kMaxBytes = 8 << 10;
+constexpr size_t kWidths[] = {2, 2, 4, 8, 1, 1, 4, 4, 8, 8};
+
+pthread_barrier_t everyone;
+void* board[16];
+std::string mistake;
+
+struct Rank {
+  int rank, world;
+  r4d_comm* comm = nullptr;
+  // It draws alike on all ranks.
+  std::mt19937 common{};
+
+  void barrier() const { pthread_barrier_wait(&everyone); }
+
+  std::vector<void*> exchange(void* mine) const {
+    board[rank] = mine;
+    barrier();
+    const std::vector<void*> all(board, board + world);
+    barrier();
+    return all;
+  }
+
+  std::vector<Bytes> inputs(size_t bytes) {
+    std::vector<Bytes> all(world, Bytes(bytes));
+    for (Bytes& input : all) {
+      for (uint8_t& byte : input) byte = common();
+    }
+    return all;
+  }
+
+  // Runs `call` with the two arrays shared, or not.
+  template <class Call>
+  void with_arrays(Bytes& in, Bytes& out, bool shared, Call call) const {
+    shared &= !in.empty();
+    for (Bytes* array : {&in, &out}) {
+      if (shared) OK(r4d_comm_register_mapped(comm, exchange(array->data()).data(), array->size()));
+    }
+    OK(call());
+    // No peer may touch them any more, and nothing but the kernel has made sure of that.
+    for (Bytes* array : {&in, &out}) {
+      const Bytes kept = *array;
+      std::copy(kept.begin(), kept.end(), array->begin());
+    }
+    for (Bytes* array : {&in, &out}) {
+      if (shared) OK(r4d_comm_unregister(comm, array->data()));
+    }
+  }
+};
+
+template <class Function>
+std::vector<Function*> rows_of(const std::string& op, bool with_multimem) {
+  const r4d_kernel* const* rows;
+  uint64_t count;
+  OK(r4d_kernels(&rows, &count));
+  std::vector<Function*> functions;
+  for (uint64_t i = 0; i < count; ++i) {
+    const std::string name = rows[i]->name;
+    if (name.find(op) != 0 || rows[i]->op != op) continue;
+    if (!with_multimem && name.find("multimem") != name.npos) continue;
+    functions.push_back(reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, ("r4d_" + name).c_str())));
+  }
+  CHECK(functions.size() >= 2);
+  return functions;
+}
+
+// Other tests have the arithmetic. Here all rows must agree, and a sum of bytes must be right.
+void reduce(Rank& me, int dtype, int op, size_t shard) {
+  const size_t numel = shard * me.world, bytes = shard * kWidths[dtype];
+  const bool is_tuned = dtype <= R4D_DTYPE_FP32 && op == R4D_REDUCE_SUM;
+  std::vector<Bytes> inputs = me.inputs(bytes * me.world);
+  Bytes &mine = inputs[me.rank], whole(mine.size());
+  if (dtype == R4D_DTYPE_U8 && op == R4D_REDUCE_SUM) {
+    for (size_t i = 0; i < numel * me.world; ++i) whole[i % numel] += inputs[i / numel][i % numel];
+  } else {
+    OK(r4d_comm_all_reduce(me.comm, mine.data(), whole.data(), numel, dtype, op, nullptr));
+  }
+  for (const bool scatters : {false, true}) {
+    const auto first = whole.begin() + scatters * me.rank * bytes;
+    const Bytes expected(first, scatters ? first + bytes : whole.end());
+    for (Reducing* row : rows_of<Reducing>(scatters ? "reduce_scatter" : "allreduce", is_tuned)) {
+      Bytes out(expected.size(), 0xfe);
+      me.with_arrays(mine, out, me.common() % 4 == 0, [&] {
+        return row(me.comm, mine.data(), out.data(), numel, dtype, op, nullptr);
+      });
+      CHECK(out == expected);
+    }
+  }
+}
+
+void move(Rank& me, size_t bytes, bool shared) {
+  std::vector<Bytes> inputs = me.inputs(bytes);
+  Bytes &mine = inputs[me.rank], joined;
+  for (const Bytes& input : inputs) joined.insert(joined.end(), input.begin(), input.end());
+  for (Gathering* row : rows_of<Gathering>("all_gather", true)) {
+    Bytes out(joined.size() - (mistake == "short" && bytes > 0), 0xfe);
+    void* target = mistake == "same" ? me.exchange(out.data())[0] : out.data();
+    me.with_arrays(mine, out, shared,
+                   [&] { return row(me.comm, mine.data(), target, bytes, R4D_DTYPE_U8, nullptr); });
+    CHECK(out == joined);
+  }
+  const int root = me.common() % me.world;
+  Bytes data = mine;
+  me.with_arrays(mine, data, shared, [&] {
+    return r4d_comm_broadcast(me.comm, data.data(), bytes, R4D_DTYPE_U8, root, nullptr, nullptr);
+  });
+  CHECK(data == inputs[root]);
+}
+
+// Rank 0 never makes the call, and aborts from the side.
+void abort_a_wait(Rank& me) {
+  Bytes data(3 * kMaxBytes, 1);
+  me.barrier();
+  if (me.rank == 0) return (void)r4d_comm_abort(me.comm);
+  CHECK(r4d_allreduce_twoshot(me.comm, data.data(), data.data(), data.size(), R4D_DTYPE_U8,
+                              R4D_REDUCE_SUM, nullptr) == R4D_PEER_FAILED);
+  CHECK(data == Bytes(data.size(), 0xff));
+}
+
+void use_a_communicator(Rank& me) {
+  const r4d_config config{sizeof config, me.rank, me.world, "cpu", kMaxBytes, 60'000, 1, nullptr};
+  uint64_t size;
+  OK(r4d_workspace_bytes(&config, &size));
+  Bytes workspace(size);
+  OK(r4d_comm_create_on_buffers(&config, me.exchange(workspace.data()).data(), size, nullptr,
+                                &me.comm));
+  for (const size_t bytes : {0, 17, 1024, 9001}) {
+    for (const bool shared : {false, true}) move(me, bytes, shared);
+    for (const int dtype : {R4D_DTYPE_U8, R4D_DTYPE_FP32})
+      reduce(me, dtype, R4D_REDUCE_SUM, bytes / kWidths[dtype]);
+  }
+  for (int pair = 0; pair < 50 && me.world == 2; ++pair) reduce(me, pair / 5, pair % 5, 67);
+  abort_a_wait(me);
+  me.barrier();
+  OK(r4d_comm_close(me.comm));
+  me.barrier();
+}
+
+void use_the_bare_entries(Rank& me) {
+  const auto share = [&](int64_t size) {
+    void* pointer;
+    char handle[R4D_AR_HANDLE_MAX_BYTES];
+    uint64_t length = sizeof handle;
+    OK(r4d_ar_ipc_alloc(size, 1, &pointer, handle, &length));
+    return me.exchange(pointer);
+  };
+  const auto scratch = share((me.world - 1) * 2 * kMaxBytes),
+             flags = share((me.world - 1) * R4D_AR_MAX_BLOCKS * 4);
+  std::vector<int32_t> seq(R4D_AR_MAX_BLOCKS);
+  const int own = me.rank, lo = own == 0 ? 1 : 0, hi = own == 2 ? 1 : 2;
+  for (int call = 0; call < 24; ++call) {
+    const size_t numel = call < 3 ? kMaxBytes / 4 : me.common() % (kMaxBytes / 4);
+    std::vector<float> in(numel), out(numel, -1), expected(numel);
+    for (size_t i = 0; i < numel * me.world; ++i) {
+      const float value = me.common() / 7.0f;
+      expected[i % numel] += value;
+      if (int(i / numel) == own) in[i % numel] = value;
+    }
+    OK(me.world == 2 ? r4d_ar_oneshot_2rank_exact(scratch[lo], scratch[own], flags[lo], flags[own],
+                                                  seq.data(), kMaxBytes / 16, in.data(), out.data(),
+                                                  numel, R4D_DTYPE_FP32, nullptr, 4, 1024, 3, 0)
+                     : r4d_ar_oneshot_3rank_exact(scratch[own], scratch[lo], scratch[hi],
+                                                  flags[own], flags[lo], flags[hi], seq.data(),
+                                                  kMaxBytes / 16, own, in.data(), out.data(), numel,
+                                                  R4D_DTYPE_FP32, nullptr, 4, 1024, 3, 0));
+    CHECK(out == expected);
+  }
+  me.barrier();
+  OK(r4d_ar_ipc_free(scratch[own]));
+  OK(r4d_ar_ipc_free(flags[own]));
+}
+
+int main(int argc, char** argv) {
+  if (argc > 1) mistake = argv[1];
+  for (const int world : {2, 3, 6}) {
+    pthread_barrier_init(&everyone, nullptr, world);
+    std::vector<std::thread> threads;
+    for (int rank = 0; rank < world; ++rank) {
+      threads.emplace_back([=] {
+        Rank me{rank, world};
+        use_a_communicator(me);
+        if (world <= 3) use_the_bare_entries(me);
+      });
+    }
+    for (std::thread& thread : threads) thread.join();
+    pthread_barrier_destroy(&everyone);
+  }
+  puts("passed");
+}
