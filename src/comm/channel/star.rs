@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::socket::{self, Socket};
 use super::{Channel, Parcel, check_release, decode, encode, timed_out};
-use crate::error::{Attempt, Error, Result, ensure, error};
+use crate::error::{Attempt, Error, ErrorKind, Result, ensure, error};
 
 /// How long a spoke waits for the hub's verdict, and the hub for ranks that should hear of a failure.
 const GRACE: Duration = Duration::from_secs(1);
@@ -66,7 +66,15 @@ impl Star {
             thread::sleep(Duration::from_millis(2));
         };
         hub.send(&encode(&Packet::Join { release: crate::VERSION.into(), rank, world }), None)?;
-        hear(&hub, deadline)?;
+        let welcome = hear(&hub, deadline);
+        // A live hub refuses a second rank 0 and says why. This one is stuck, or no rank at all.
+        let is_refused = welcome.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::Timeout);
+        ensure!(
+            rank > 0 || is_refused,
+            Timeout,
+            "another process already holds this rendezvous; end it, or choose another name"
+        );
+        welcome?;
         Ok(Self::Spoke { hub, world: world as usize })
     }
 }
@@ -82,7 +90,10 @@ fn gather_spokes(listener: &Socket, world: u32, mut deadline: Instant) -> Result
         let expired = timed_out((1..world as usize).filter(|rank| !has_come(rank)));
         let problem = match found {
             Some(index) if index == callers.len() => {
-                callers.extend(listener.accept()?.map(|socket| (socket, None)));
+                let caller = listener.accept().inspect_err(|failure| {
+                    tell_all(callers.iter().map(|caller| &caller.0), failure)
+                })?;
+                callers.extend(caller.map(|socket| (socket, None)));
                 continue;
             }
             Some(index) => match (
@@ -172,6 +183,26 @@ fn collect(spokes: &[Socket], own: Parcel, deadline: Instant) -> Result<Vec<Parc
     Ok(parcels.into_iter().flatten().collect())
 }
 
+/// The hub's part in a round.
+fn relay(
+    spokes: &[Socket],
+    bytes: &[u8],
+    descriptor: Option<BorrowedFd>,
+    deadline: Instant,
+) -> Result<Vec<Parcel>> {
+    let copy = descriptor.map(|fd| fd.try_clone_to_owned()).transpose();
+    let descriptor = copy.attempting("copy a descriptor on rank 0")?;
+    let parcels = collect(spokes, Parcel { bytes: bytes.into(), descriptor }, deadline)?;
+    for parcel in &parcels {
+        let (packet, descriptor) = (
+            encode(&Packet::Parcel(parcel.bytes.clone())),
+            parcel.descriptor.as_ref().map(AsFd::as_fd),
+        );
+        spokes.iter().try_for_each(|spoke| spoke.send(&packet, descriptor))?;
+    }
+    Ok(parcels)
+}
+
 impl Channel for Star {
     fn passes_descriptors(&self) -> bool {
         true
@@ -188,23 +219,8 @@ impl Channel for Star {
                 hub.send(&encode(&Packet::Parcel(bytes.into())), descriptor)?;
                 (0..*world).map(|_| hear(hub, deadline)).collect()
             }
-            Self::Hub(spokes) => {
-                let descriptor = descriptor
-                    .map(|fd| fd.try_clone_to_owned())
-                    .transpose()
-                    .attempting("copy a descriptor")?;
-                let own = Parcel { bytes: bytes.into(), descriptor };
-                let parcels = collect(spokes, own, deadline)
-                    .inspect_err(|failure| tell_all(&*spokes, failure))?;
-                for parcel in &parcels {
-                    let (packet, descriptor) = (
-                        encode(&Packet::Parcel(parcel.bytes.clone())),
-                        parcel.descriptor.as_ref().map(AsFd::as_fd),
-                    );
-                    spokes.iter().try_for_each(|spoke| spoke.send(&packet, descriptor))?;
-                }
-                Ok(parcels)
-            }
+            Self::Hub(spokes) => relay(spokes, bytes, descriptor, deadline)
+                .inspect_err(|failure| tell_all(&*spokes, failure)),
         }
     }
 }
