@@ -1,6 +1,7 @@
 """A wait that fails gives an error and a poisoned output: no hang, and no stale sum."""
 
 import contextlib
+import itertools
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import r4d
 from bare_rig import Rig, lamport_limit
 from guarded import POISON
+from two_streams import TwoStreams
 
 worlds = pytest.mark.parametrize("world", [2, 3])
 
@@ -45,7 +47,8 @@ def missing_peer(me):
             error = failure_of(rig, call)
             assert time.monotonic() - start >= 0.2
             assert isinstance(error, r4d.Timeout)
-            assert "call 3" in str(error)
+            flag_kernel = "flag" if me.world == 2 else "twoshot"
+            assert f"call 3 (allreduce_{'lamport' if numel == 500 else flag_kernel})" in str(error)
             assert ("the peer" if me.world == 2 else "waiting for rank 2") in str(error)
             with pytest.raises(r4d.Timeout):
                 call()
@@ -99,6 +102,43 @@ def disagreement(me):
 @worlds
 def test_ranks_that_disagree_all_get_mismatch(place, world):
     place.run(disagreement, world)
+
+
+def writes_vanish(me):
+    rig = Rig(me)
+    decoy, _ = r4d.ar_ipc_alloc(rig.flag_bytes)
+    real = rig.peer_flags[0]
+    for numel in (500, lamport_limit(me) // 2 + 500):
+        # What rank 1 writes never reaches rank 0.
+        rig.peer_flags[0] = decoy if me.rank == 1 else real
+        call, _ = rig.prepare("bf16", numel)
+        r4d.ar_set_timeout_ms(200 if me.rank == 0 else 20_000)
+        me.barrier()
+        if me.rank == 0:
+            assert isinstance(failure_of(rig, call), r4d.Timeout)
+        else:
+            # It may have all that its first call needs, but not its second.
+            with pytest.raises(r4d.PeerFailed):
+                call(), call(), me.device.synchronize(), r4d.ar_check(rig.flags)
+        start_afresh(rig)
+
+
+def test_writes_that_vanish_in_one_direction_time_out(processes):
+    processes.run(writes_vanish, 2)
+
+
+def two_streams(me):
+    rig, streams = Rig(me), TwoStreams(me)
+    for numel, in_graphs in itertools.product((500, lamport_limit(me) // 2 + 500), (False, True)):
+        call, _ = rig.prepare("bf16", numel)
+        streams.overlap(call, lambda: r4d.ar_check(rig.flags), in_graphs)
+        assert set(rig.out.get()) == set(POISON)
+        start_afresh(rig)
+        rig.check("bf16", numel)
+
+
+def test_two_streams_that_share_the_buffers(place):
+    place.run(two_streams, 2)
 
 
 def timeout_setting(me):

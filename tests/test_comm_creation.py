@@ -1,6 +1,7 @@
 """The three ways in, and what every rank hears when they go wrong."""
 
 import os
+import struct
 import time
 import uuid
 
@@ -8,6 +9,7 @@ import pytest
 
 import r4d
 from comm_rig import KIB, MIB, ROWS, Case, Rig, connect
+from setup_rig import held, outcome, resident_bytes
 
 
 def try_every_row(rig):
@@ -75,14 +77,6 @@ def on_buffers(me):
 
 def test_adopted_buffers_and_that_shared_arrays_skip_the_copy(every_place):
     every_place.run(on_buffers, 3)
-
-
-def outcome(create):
-    try:
-        create().close()
-    except r4d.Error as error:
-        return type(error), str(error)
-    return None, "it worked"
 
 
 def one_rank_differs(me, name):
@@ -210,21 +204,27 @@ def test_the_default_workspace_takes_at_most_64_mib():
 
 
 def cycles(me):
-    def held():
-        with open("/proc/self/maps") as maps:
-            return len(os.listdir("/proc/self/fd")), maps.read().count("memfd:r4d")
+    on_cpu = me.device.name == "cpu"
+    mine = struct.pack("4f", 1, 2, 3, 4 + me.rank)
 
-    def cycle():
+    def cycle(number):
         with connect(me, max_bytes=KIB) as comm:
-            comm.allocate(KIB)
-        outcome(lambda: connect(me, max_bytes=1 + me.rank))
-        me.barrier()
+            # Other users change a GPU's free memory, so there a leak must show by filling it.
+            x = comm.allocate(16 if on_cpu else 4096 * MIB)
+            me.device.write(x.address, mine)
+            floats = r4d.Array.at(x.address, 4, "fp32", x.device)
+            comm.all_reduce(floats, floats, stream=me.device.stream)
+            assert me.device.read(x.address, 16) == struct.pack("4f", 2, 4, 6, 9)
+        if number % 10 == 0:
+            assert outcome(lambda: connect(me, max_bytes=1 + me.rank))[0] is r4d.Mismatch
 
-    cycle()
-    before = held()
-    for _ in range(50 if me.device.name == "cpu" else 5):
-        cycle()
+    for number in range(20 if on_cpu else 2):
+        cycle(number)
+    before, resident = held(), resident_bytes()
+    for number in range(1000 if on_cpu else 20):
+        cycle(number)
     assert held() == before
+    assert resident_bytes() - resident < (256 * KIB if on_cpu else 32 * MIB)
 
 
 def test_nothing_leaks_whether_creation_works_or_fails(processes):

@@ -1,21 +1,33 @@
 """A communicator's failures: each gives an error on every rank, and no plausible result."""
 
+import itertools
 import os
+import re
 import threading
 import time
 
 import pytest
 
+import kill_soak
 import r4d
 from comm_rig import KIB, ROWS, Case, Rig, connect
 from guarded import POISON
+from two_streams import TwoStreams
 
 
 def assert_fails(rig, call, kind, words=None):
-    with pytest.raises(kind, match=words):
+    with pytest.raises(kind, match=words) as raised:
         call()
         rig.me.device.synchronize()
         rig.comm.check()
+    return raised.value
+
+
+def every_row():
+    """For each row of the four collectives, a case, and the kernel that is the first to wait."""
+    for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
+        for row in ROWS[op]:
+            yield Case(op, "bf16", 3000), row, "agree" if op == "broadcast" else row
 
 
 def missing_rank(me):
@@ -40,6 +52,60 @@ def missing_rank(me):
 
 def test_a_missing_rank_on_every_row(place):
     place.run(missing_rank, 3)
+
+
+def queued_behind_a_failure(me):
+    """Each new group also shows that the last one's failure has left the process sound."""
+    numbers, deadline = set(), 0.5 if me.device.name == "cpu" else 1
+    for earlier, (case, row, kernel) in enumerate(every_row()):
+        me.barrier()
+        rig = Rig(me, 32 * KIB, timeout=20 if me.rank else deadline, max_bytes=64 * KIB)
+        for _ in range(earlier):
+            rig.check(Case("allreduce", "bf16", 10))
+        call, _ = rig.prepare(case, row)
+        # If each call waited in turn, a row would take minutes.
+        replay = me.device.capture(lambda call=call: [call() for _ in range(300)])
+        me.barrier()
+        if me.rank == 0:
+            words = rf"call (\d+) \({kernel}\): timed out waiting for rank 1"
+            error = assert_fails(rig, replay, r4d.Timeout, words)
+            numbers.add(int(re.match(words, str(error))[1]) - earlier)
+            assert case.op == "broadcast" or set(rig.target.get()) == set(POISON)
+        rig.close()
+    # What is left are the launches with which a new group checks itself.
+    assert len(numbers) == (me.rank == 0)
+
+
+@pytest.mark.timeout(120)
+def test_calls_queued_behind_a_failure_do_not_wait_and_the_error_names_the_call(place):
+    place.run(queued_behind_a_failure, 2)
+
+
+def two_streams(me):
+    streams = TwoStreams(me)
+    for (case, row, _), in_graphs in itertools.product(every_row(), (False, True)):
+        rig = Rig(me, 32 * KIB, max_bytes=64 * KIB)
+        call, _ = rig.prepare(case, row)
+        streams.overlap(call, rig.comm.check, in_graphs)
+        rig.close()
+
+
+def test_two_streams_that_share_a_communicator(place):
+    place.run(two_streams, 2)
+
+
+def another_length(me):
+    for case, row, _ in every_row():
+        rig = Rig(me, 32 * KIB, max_bytes=64 * KIB)
+        case.numel -= me.rank == 2
+        call, _ = rig.prepare(case, row, shared=(True, True))
+        assert_fails(rig, call, r4d.Mismatch)
+        assert case.op == "broadcast" or set(rig.target.get()) == set(POISON)
+        rig.close()
+
+
+def test_one_element_less_is_a_mismatch_on_every_row(place):
+    place.run(another_length, 3)
 
 
 def disagreements(me):
@@ -86,6 +152,25 @@ def test_abort_from_another_thread_and_a_new_group_afterwards(place):
     place.run(abort_while_waiting, 3)
 
 
+def abort_on_every_row(me):
+    for case, row, _ in every_row():
+        rig = Rig(me, 32 * KIB, timeout=30, max_bytes=64 * KIB)
+        call, _ = rig.prepare(case, row, shared=(True, True))
+        me.barrier()
+        if me.rank == 0:
+            start, aborter = time.monotonic(), threading.Timer(0.02, rig.comm.abort)
+            aborter.start()
+            assert_fails(rig, call, r4d.Aborted, "this rank aborted")
+            me.device.synchronize()
+            assert time.monotonic() - start < 15
+            aborter.join()
+        rig.close()
+
+
+def test_abort_frees_every_row(place):
+    place.run(abort_on_every_row, 2)
+
+
 def peer_dies(me):
     # The ranks are this process and a child, which the harness would not let die.
     name = f"dies {os.getpid()}"
@@ -128,3 +213,7 @@ def unequal_registrations(me):
 
 def test_ranks_that_register_unequally_get_errors(place):
     place.run(unequal_registrations, 2)
+
+
+def test_ranks_killed_at_random_moments():
+    assert kill_soak.soak(12, on_gpu=False, deadline=0.25) < 20
