@@ -132,6 +132,84 @@ void move(Rank& me, size_t bytes, bool shared) {
   CHECK(data == inputs[root]);
 }
 
+// Every rank must have the same bits, and they must have been written.
+void check_alike(const Rank& me, Bytes& out) {
+  CHECK(out != Bytes(out.size(), 0xfe));
+  CHECK(out == *static_cast<Bytes*>(me.exchange(&out)[0]));
+  me.barrier();
+}
+
+// Finite bf16 numbers, alike on all ranks.
+Bytes numbers(Rank& me, size_t count) {
+  Bytes made = me.inputs(2 * count)[0];
+  for (size_t i = 1; i < made.size(); i += 2) made[i] = (made[i] & 0x81) | 0x3e;
+  return made;
+}
+
+Bytes own_numbers(Rank& me, size_t count) {
+  Bytes made = numbers(me, count);
+  for (size_t i = 0; i < made.size(); i += 2) made[i] += 37 * me.rank;
+  return made;
+}
+
+// `call(norm)` runs it.
+template <class Call>
+void normalise(Rank& me, size_t rows, size_t cols, bool to_fp8, Call call) {
+  Bytes in = own_numbers(me, rows * cols), residual = numbers(me, rows * cols),
+        weight = numbers(me, cols), out(rows * cols * (to_fp8 ? 1 : 2), 0xfe);
+  std::vector<float> scales(rows);
+  OK(call(r4d_rmsnorm{sizeof(r4d_rmsnorm), rows, cols, R4D_DTYPE_BF16, in.data(), residual.data(),
+                      weight.data(), 1e-6, 1, out.data(), residual.data(),
+                      to_fp8 ? scales.data() : nullptr}));
+  check_alike(me, out);
+}
+
+// The rows' previous tokens take the cached bias, the computed one, and one that does not exist.
+void sample(Rank& me, size_t width, bool is_biased) {
+  constexpr size_t kRows = 3, kRank = 44;
+  const size_t vocabulary = width * me.world;
+  const Bytes logits = own_numbers(me, kRows * width), cache = own_numbers(me, width),
+              w1 = numbers(me, vocabulary * kRank), w2 = own_numbers(me, width * kRank);
+  const std::vector<int64_t> keys{1, 2, 3, -4, -5, -6, 7, 8, 9};
+  std::vector<int32_t> previous{0, int32_t(vocabulary) - 1, int32_t(vocabulary)},
+      slots(vocabulary, -1), tokens(kRows, -1), errors(kRows, -1);
+  slots[0] = 0;
+  const r4d_markov markov{
+      sizeof markov, previous.data(), 1, R4D_DTYPE_I32, vocabulary, slots.data(), R4D_DTYPE_I32,
+      cache.data(),  int64_t(width),  1, w1.data(),     w2.data(),  kRank};
+  Bytes ids(kRows * 32 * 4, 0xfe), q = ids;
+  const r4d_sampling call{sizeof call,
+                          kRows,
+                          width,
+                          me.rank * width,
+                          logits.data(),
+                          int64_t(width),
+                          R4D_DTYPE_BF16,
+                          keys.data(),
+                          nullptr,
+                          0.7,
+                          0,
+                          is_biased ? &markov : nullptr,
+                          tokens.data(),
+                          reinterpret_cast<int32_t*>(ids.data()),
+                          reinterpret_cast<float*>(q.data()),
+                          errors.data()};
+  OK(r4d_comm_sample_top32(me.comm, &call, nullptr));
+  CHECK(errors == std::vector<int32_t>({0, 0, is_biased}));
+  check_alike(me, ids), check_alike(me, q);
+}
+
+void fused(Rank& me) {
+  const auto call = [&](r4d_rmsnorm norm) {
+    return r4d_comm_allreduce_rmsnorm(me.comm, &norm, nullptr);
+  };
+  normalise(me, 7, 8, true, call);
+  normalise(me, 2, 16384, false, call);
+  sample(me, 3, false);
+  sample(me, 1100, false);
+  sample(me, 45, true);
+}
+
 // Rank 0 never makes the call, and aborts from the side.
 void abort_a_wait(Rank& me) {
   Bytes data(3 * kMaxBytes, 1);
@@ -155,6 +233,7 @@ void use_a_communicator(Rank& me) {
       reduce(me, dtype, R4D_REDUCE_SUM, bytes / kWidths[dtype]);
   }
   for (int pair = 0; pair < 50 && me.world == 2; ++pair) reduce(me, pair / 5, pair % 5, 67);
+  fused(me);
   abort_a_wait(me);
   me.barrier();
   OK(r4d_comm_close(me.comm));
@@ -189,6 +268,21 @@ void use_the_bare_entries(Rank& me) {
                                                   kMaxBytes / 16, own, in.data(), out.data(), numel,
                                                   R4D_DTYPE_FP32, nullptr, 4, 1024, 3, 0));
     CHECK(out == expected);
+  }
+  if (me.world == 2) {
+    for (const size_t numel : {size_t{64}, kMaxBytes / 2}) {
+      Bytes in = own_numbers(me, numel), out(in.size(), 0xfe);
+      OK(r4d_ar_oneshot_2rank_wht6(scratch[lo], scratch[own], flags[lo], flags[own], seq.data(),
+                                   nullptr, kMaxBytes, kMaxBytes / 2, in.data(), out.data(), numel,
+                                   R4D_DTYPE_BF16, nullptr, 4, 1024, 3, 0));
+      check_alike(me, out);
+    }
+    normalise(me, 5, 264, true, [&](r4d_rmsnorm norm) {
+      return r4d_ar_oneshot_2rank_exact_nq(scratch[lo], scratch[own], flags[lo], flags[own],
+                                           seq.data(), kMaxBytes / 16, norm.inp, norm.residual,
+                                           norm.weight, norm.out, norm.scale_out, norm.residual_out,
+                                           norm.rows, norm.cols, norm.eps, nullptr, 3, 0);
+    });
   }
   me.barrier();
   OK(r4d_ar_ipc_free(scratch[own]));

@@ -143,6 +143,8 @@ def queries(_):
         "world_size": [1, 2, 2, 3, 8, 16],
         "dtype": [*reference.TYPES, "torch.bfloat16"],
         "numel": [4096, *EDGES],
+        "rows": [1, 4, 512, 513, *EDGES],
+        "cols": [8, 5120, 16384, *EDGES],
         "reduce": reference.OPS,
         "exact": [0, 1, "False"],
         "comm": [0, 1, True],

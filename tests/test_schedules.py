@@ -60,6 +60,11 @@ BUGS = {
         "sync/flag.h",
         {"if (pulls_) round_.heed_notice();": ""},
     ),
+    "a sampler's tile is counted before its candidates have landed": (
+        ["sample_top32"],
+        "sample_top32.cu",
+        {"    fence_local();\n    is_last": "    is_last"},
+    ),
     "overlapping launches go unnoticed": (
         ["agree"],
         "sync/round.h",

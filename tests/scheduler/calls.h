@@ -1,4 +1,4 @@
-// Random calls of every kernel, each with the answers that plain loops give.
+// Random calls of the collectives' kernels, each with the answers that plain loops give.
 //
 // Stages and tiles are a few packs long, so that a short schedule has many steps and reuses them.
 #pragma once
@@ -12,7 +12,7 @@ namespace r4d::machine {
 
 using Bytes = std::vector<u8>;
 
-constexpr u32 kStageBytes = 256, kMostSlices = 4, kMostTilePacks = 9;
+constexpr u32 kStageBytes = 640, kMostSlices = 4, kMostTilePacks = 9;
 constexpr u32 kSlotBytes = 2 * kMostSlices * 2 * kMostTilePacks * PACK_BYTES;
 constexpr u8 kUnwritten = 0xfe;
 
@@ -21,6 +21,8 @@ struct Array {
   Bytes before, after;
   // After a fault, peers may go on writing an array that was offered to them.
   bool is_offered = false;
+  // What a fault may leave in each word.
+  u32 poison = ~0u;
 };
 
 // One rank's part in a call. The group's own fields of `launch` are left to fill in.
@@ -29,6 +31,7 @@ struct Part {
   Launch launch;
   u32 blocks, threads;
   std::vector<Array> arrays;
+  bool is_sampler = false;
 
   u64 add(Bytes before, Bytes after, u32 offset = 0) {
     u8* at = allocate(launch.rank, before.size(), offset);
@@ -138,6 +141,7 @@ inline void place_arrays(Part& part, Collective kind, const Bytes& input, const 
   lends_input &= kind.lends != Lends::Output && !(kind.lends == Lends::InputIfApart && in_place);
   lends_output &= kind.lends == Lends::Output || kind.lends == Lends::Both;
   part.arrays.back().is_offered = launch.settles && lends_output;
+  if (!launch.settles) return;
   for (Offer& offer : launch.extra.offers) {
     offer = {lends_input ? launch.input : 0, lends_output ? launch.output : 0};
   }
@@ -152,7 +156,7 @@ inline Call collective(const std::string& file, Collective kind, u32 world,
   // Without it, as in the bare entries, the ranks exchange no offers.
   common.settles = kind.lends != Lends::Nothing && !one_in(4);
   const u32 width = kind.cut == Cut::TilePerRank ? world : 1;
-  u32 most = kStageBytes;
+  u32 most = one_in(8) ? kStageBytes : 256;
   if (kind.cut != Cut::Lamport) {
     common.slices = 1 + below(kMostSlices),
     common.tile_packs = one_of({1u, 1u, 2u, kMostTilePacks});
@@ -184,9 +188,8 @@ inline Call barrier(u32 world) {
   return blank_call(world, "agree_any", common);
 }
 
-// A call of the kernel in kernels/`file`.cu.
-inline Call random_call(const std::string& file, u32 world,
-                        const std::map<std::string, Body>& kernels) {
+inline Call plain_call(const std::string& file, u32 world,
+                       const std::map<std::string, Body>& kernels) {
   static const std::map<std::string, Collective> kCollectives = {
       {"allreduce_lamport", {Op::Allreduce, Cut::Lamport, Lends::Nothing}},
       {"allreduce_flag", {Op::Allreduce, Cut::OneTile, Lends::InputIfApart}},
@@ -201,7 +204,7 @@ inline Call random_call(const std::string& file, u32 world,
       {"broadcast_chunked", {Op::Broadcast, Cut::OneTile, Lends::Output}},
   };
   if (file == "agree") return barrier(world);
-  if (!kCollectives.count(file)) fail("tests/scheduler/calls.h has no calls for " + file);
+  if (!kCollectives.count(file)) fail("tests/scheduler/ has no calls for " + file);
   return collective(file, kCollectives.at(file), world, kernels);
 }
 

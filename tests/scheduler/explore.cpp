@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "calls.h"
+#include "fused_calls.h"
 
 namespace r4d::machine {
 
@@ -13,7 +13,7 @@ enum Trouble { kNone, kDeath, kStall, kAbort, kMismatch, kOverlap, kTroubles };
 const char* const kTroubleNames[] = {"healthy", "death", "stall", "abort", "mismatch", "overlap"};
 
 constexpr u64 kDeadlineTicks = kIdleTicks + 6, kStallTicks = 2 * kDeadlineTicks;
-constexpr u8 kReused = 0x3c, kPoison = 0xff;
+constexpr u8 kReused = 0x3c;
 
 class Schedule {
  public:
@@ -26,6 +26,7 @@ class Schedule {
                         u64(allocate(rank, world_ * 2 * kSlotBytes))};
       watches_[rank] = reinterpret_cast<Watch*>(allocate(rank, sizeof(Watch)));
       watches_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
+      tallies_[rank] = u64(allocate(rank, sizeof(Tally)));
       // As long as the bare entries' `seq`.
       seqs_[rank] = reinterpret_cast<u32*>(allocate(rank, 512 * sizeof(u32)));
       std::fill_n(seqs_[rank], MAX_BLOCKS, first_call_);
@@ -36,6 +37,12 @@ class Schedule {
     for (Call& call : calls_) call = sign(any_call());
 
     victim_ = below(world_), when_ = below(calls_.size() - 1 - (planned_ == kOverlap));
+    // A sampler's tiles wait for nobody. Enough of them, ending before their first block has begun,
+    // would hide an overlap.
+    for (u32 number = when_; planned_ == kOverlap && number <= when_ + 1; ++number) {
+      Part& part = calls_[number][victim_];
+      if (part.is_sampler) part.launch.slices = part.blocks = 1;
+    }
     if (planned_ == kMismatch) {
       Call other = sign(any_call());
       // The same kernel on the same sizes is the hardest to tell from the call that the peers make.
@@ -71,6 +78,7 @@ class Schedule {
       launch.seq = u64(seqs_[launch.rank]), launch.watch = u64(watches_[launch.rank]);
       launch.stage_bytes = kStageBytes, launch.slot_bytes = kSlotBytes;
       launch.own = inboxes_[launch.rank];
+      if (part.is_sampler) launch.extra.sampling.tally = tallies_[launch.rank];
       std::copy_n(inboxes_, world_, launch.inboxes);
     }
     return call;
@@ -134,7 +142,8 @@ class Schedule {
     for (const Array& array : part.arrays) {
       const bool is_void = may_be_overrun || (failed && array.is_offered);
       for (size_t i = 0; i < array.after.size() && !is_void; ++i) {
-        if (array.at[i] != array.after[i] && !(failed && array.at[i] == kPoison))
+        if (array.at[i] != array.after[i] &&
+            !(failed && array.at[i] == u8(array.poison >> i % 4 * 8)))
           complain(failed ? "a result that is neither right nor poison" : "a wrong result");
       }
       memset(array.at, kReused, array.after.size());
@@ -144,12 +153,13 @@ class Schedule {
   void judge_fault(u32 rank) const {
     const Fault fault = bit_cast<Fault>(watches_[rank]->fault);
     const bool timed_out = fault.kind == FAULT_TIMEOUT || fault.kind == FAULT_LEFT_BEHIND;
+    // Kernels that compare terms may see the havoc of an overlap before it is itself reported.
     const bool is_right[kTroubles] = {!fault.kind,
                                       timed_out,
                                       timed_out || !fault.kind,
                                       fault.kind == FAULT_ABORTED,
                                       fault.kind == FAULT_MISMATCH,
-                                      fault.kind == FAULT_OVERLAP};
+                                      fault.kind == FAULT_OVERLAP || fault.kind == FAULT_MISMATCH};
     if (!is_right[trouble_]) {
       fail("rank " + std::to_string(rank) + " ends with fault " + std::to_string(fault.kind) +
            ", " + kTroubleNames[trouble_]);
@@ -180,6 +190,7 @@ class Schedule {
   Inbox inboxes_[kMostRanks];
   Watch* watches_[kMostRanks];
   u32* seqs_[kMostRanks];
+  u64 tallies_[kMostRanks];
   std::vector<Call> calls_;
   Trouble planned_ = kNone, trouble_ = kNone;
   u32 victim_, when_;

@@ -36,7 +36,7 @@ struct Block {
   bool any = false, verdict = false;
 };
 
-enum class State { Ready, AtBarrier, Polling, Joining, Ended };
+enum class State { Ready, AtBarrier, Swapping, Polling, Joining, Ended };
 
 struct Fiber {
   jmp_buf start, resume;
@@ -44,7 +44,7 @@ struct Fiber {
   std::function<void()> job;
   State state;
   bool is_new;
-  u32 rank, thread, children;
+  u32 rank, thread, children, swapped;
   Block* block;
   Fiber* parent;
   // The rank's `changes` when this thread's latest poll began.
@@ -63,6 +63,7 @@ struct Rank {
 
 std::map<std::string, Body> kernels;
 size_t shared_bytes;
+std::vector<std::vector<u8>> spare_shared;
 
 Rank ranks[kMostRanks];
 std::deque<Block> all_blocks;
@@ -267,7 +268,10 @@ void launch(Body body, const Launch& launch, u32 blocks, u32 threads) {
   step();
   const size_t first = all_blocks.size();
   for (u32 index = 0; index < blocks; ++index) {
-    all_blocks.push_back({self->rank, index, blocks, threads, std::vector<u8>(shared_bytes, 0xcd)});
+    if (spare_shared.empty()) spare_shared.emplace_back();
+    spare_shared.back().assign(shared_bytes, 0xcd);
+    all_blocks.push_back({self->rank, index, blocks, threads, std::move(spare_shared.back())});
+    spare_shared.pop_back();
     senders.push_back(&all_blocks.back());
     for (u32 thread = 0; thread < threads; ++thread) {
       start(self->rank, senders.back(), thread, [body, &launch] { body(launch); });
@@ -279,7 +283,7 @@ void launch(Body body, const Launch& launch, u32 blocks, u32 threads) {
     Block& block = all_blocks[index];
     while (!block.in_flight.empty()) deliver(block, 0);
     senders.erase(std::find(senders.begin(), senders.end(), &block));
-    block.shared = std::vector<u8>();
+    spare_shared.push_back(std::move(block.shared));
   }
 }
 
@@ -335,6 +339,18 @@ bool any_in_block(bool mine) {
     }
   }
   return block.verdict;
+}
+
+u32 swap_lanes(u32 value, u32 mask) {
+  for (Fiber* other : live) {
+    if (other->block != self->block || other->thread != (self->thread ^ mask)) continue;
+    if (other->state != State::Swapping) break;
+    other->state = State::Ready;
+    return std::exchange(other->swapped, value);
+  }
+  self->swapped = value;
+  suspend(State::Swapping);
+  return self->swapped;
 }
 
 void load_bytes(const void* from, void* value, u32 size, u32 alignment) {

@@ -26,8 +26,8 @@ u32 blocks();
 bool any_in_block(bool mine);
 inline void sync_block() { any_in_block(false); }
 
-constexpr u32 kLanes = 1;
-inline u32 swap_lanes(u32 value, u32) { return value; }
+constexpr u32 kLanes = 2;
+u32 swap_lanes(u32 value, u32 mask);
 
 inline void await_predecessor() {}
 inline void admit_successor() {}

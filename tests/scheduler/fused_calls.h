@@ -1,0 +1,155 @@
+// Random calls of the fused kernels, on data for which plain loops give the very same bits.
+#pragma once
+
+#include <cmath>
+#include <numeric>
+
+#include "calls.h"
+
+namespace r4d::machine {
+
+template <class T>
+Bytes bytes_of(const std::vector<T>& values) {
+  const u8* first = reinterpret_cast<const u8*>(values.data());
+  return Bytes(first, first + values.size() * sizeof(T));
+}
+
+inline Bytes as_bf16(const std::vector<float>& values) {
+  std::vector<uint16_t> halves;
+  for (float value : values) halves.push_back(narrow_one_bf16(value));
+  return bytes_of(halves);
+}
+
+inline std::vector<float> small_numbers(u32 count) {
+  std::vector<float> numbers(count);
+  for (float& number : numbers) number = 1.0f + below(15);
+  return numbers;
+}
+
+// These kernels need whole teams.
+inline Call fused_call(u32 world, const std::string& symbol, const Launch& common) {
+  Call call = blank_call(world, symbol, common);
+  for (Part& part : call) part.threads = kLanes * (1 + below(3));
+  return call;
+}
+
+inline u64 add_output(Part& part, const Bytes& expected, u32 poison) {
+  const u64 address = part.add(Bytes(expected.size(), kUnwritten), expected);
+  part.arrays.back().poison = poison;
+  return address;
+}
+
+// Each group is a few Hadamard rows, the largest 31 times over, which six bits hold exactly.
+inline Call compressed_sum() {
+  Launch common{};
+  common.slices = 1 + below(kMostSlices), common.tile_packs = one_of({8, 8, 16});
+  const u32 count = 64 * below(9);
+  common.bytes = 2 * count;
+  cut_into_slices(common, 1);
+  std::vector<float> inputs[2], sum(count);
+  for (std::vector<float>& input : inputs) {
+    while (input.size() < count) {
+      const u32 row = below(64), other_row = row ^ (1 + below(63)), weight = below(31);
+      for (u32 i = 0; i < 64; ++i) {
+        const auto sign = [&](u32 row) { return __builtin_parity(row & i) ? -1.0f : 1.0f; };
+        input.push_back((31 * sign(row) + weight * sign(other_row)) / 8);
+        sum[input.size() - 1] += input.back();
+      }
+    }
+  }
+  Call call = fused_call(2, "allreduce_wht6_bf16_any", common);
+  for (Part& part : call) {
+    place_arrays(part, {Op::Allreduce, Cut::OneTile, Lends::Nothing},
+                 as_bf16(inputs[part.launch.rank]), as_bf16(sum), false, false);
+  }
+  return call;
+}
+
+// Whole numbers, so that the squares sum exactly in any order.
+inline Call normalised_sum(u32 world, const std::map<std::string, Body>& kernels) {
+  const u32 rows = 1 + below(4), cols = 8 * (1 + below(7));
+  Launch common{};
+  common.bytes = 2 * rows * cols;
+  common.extra.norm = {0, 0, 0, 0, rows, cols / 8, 1e-5f, 1};
+  const std::vector<float> residual = small_numbers(rows * cols), weight = small_numbers(cols);
+  std::vector<std::vector<float>> inputs;
+  std::vector<float> sum = residual, normed;
+  for (u32 rank = 0; rank < world; ++rank) {
+    inputs.push_back(small_numbers(rows * cols));
+    for (u32 i = 0; i < rows * cols; ++i) sum[i] += inputs[rank][i];
+  }
+  for (u32 first = 0; first < rows * cols; first += cols) {
+    float squares = 0;
+    for (u32 i = 0; i < cols; ++i) squares += sum[first + i] * sum[first + i];
+    const float factor = 1 / std::sqrt(squares / cols + 1e-5f);
+    for (u32 i = 0; i < cols; ++i) normed.push_back(sum[first + i] * (1 + weight[i]) * factor);
+  }
+
+  constexpr u32 kNans = 0x7fff7fff;
+  Call call = fused_call(world, instance("allreduce_rmsnorm", "bf16", world, kernels), common);
+  for (Part& part : call) {
+    Launch& launch = part.launch;
+    Norm& norm = launch.extra.norm;
+    part.blocks = 1 + below(rows);
+    place_arrays(part, {Op::Allreduce, Cut::Lamport, Lends::Nothing}, as_bf16(inputs[launch.rank]),
+                 as_bf16(normed), false, false);
+    part.arrays.back().poison = kNans;
+    norm.residual = norm.residual_out = part.add(as_bf16(residual), as_bf16(sum));
+    part.arrays.back().poison = kNans;
+    norm.weight = part.add(as_bf16(weight), as_bf16(weight));
+  }
+  return call;
+}
+
+// Greedy rows, since all that crosses between ranks shows in the ids. Ranks differ in their tiles.
+inline Call sampling(u32 world) {
+  const u32 rows = 1 + below(2);
+  std::vector<u32> offsets{0};
+  for (u32 rank = 0; rank < world; ++rank) offsets.push_back(offsets.back() + 1 + below(70));
+  std::vector<std::vector<float>> logits;
+  std::vector<int> tokens, ids;
+  for (u32 row = 0; row < rows; ++row) {
+    logits.push_back(small_numbers(offsets.back()));
+    std::vector<int> best(offsets.back());
+    std::iota(best.begin(), best.end(), 0);
+    std::stable_sort(best.begin(), best.end(),
+                     [&](int a, int b) { return logits[row][a] > logits[row][b]; });
+    tokens.push_back(best[0]);
+    best.resize(CANDIDATES, -1);
+    std::sort(best.begin(), best.end(), std::less<u32>());
+    ids.insert(ids.end(), best.begin(), best.end());
+  }
+
+  Launch common{};
+  common.dtype = Dtype::Fp32, common.bytes = rows * SAMPLE_ROW_PACKS * PACK_BYTES;
+  const Bytes keys = random_values(Dtype::U8, 24 * rows), greedy(rows);
+  Call call = fused_call(world, "sample_top32_any", common);
+  for (Part& part : call) {
+    Sampling& own = part.launch.extra.sampling = {};
+    part.is_sampler = true, part.launch.slices = 1 + below(3);
+    part.blocks = 1 + below(rows * part.launch.slices);
+    own.rows = rows, own.temperature = 1, own.offset = offsets[part.launch.rank];
+    own.width = offsets[part.launch.rank + 1] - own.offset;
+    std::vector<float> shard;
+    for (const std::vector<float>& row : logits)
+      shard.insert(shard.end(), row.begin() + own.offset, row.begin() + own.offset + own.width);
+    own.logits = {part.add(bytes_of(shard), bytes_of(shard)), 4 * own.width};
+    own.keys = part.add(keys, keys), own.sample = part.add(greedy, greedy);
+    own.token = add_output(part, bytes_of(tokens), 0);
+    own.ids = add_output(part, bytes_of(ids), ~0u);
+    own.q = add_output(part, Bytes(4 * ids.size()), ~0u);
+    own.error = add_output(part, Bytes(4 * rows), 2);
+  }
+  return call;
+}
+
+// A call of the kernel in kernels/`file`.cu.
+inline Call random_call(const std::string& file, u32 world,
+                        const std::map<std::string, Body>& kernels) {
+  if (file == "allreduce_rmsnorm") return normalised_sum(world, kernels);
+  if (file == "allreduce_wht6") return world == 2 ? compressed_sum() : barrier(world);
+  if (file == "sample_top32") return sampling(world);
+  return plain_call(file, world, kernels);
+}
+
+}  // namespace r4d::machine
