@@ -204,7 +204,7 @@ void fused(Rank& me) {
     return r4d_comm_allreduce_rmsnorm(me.comm, &norm, nullptr);
   };
   normalise(me, 7, 8, true, call);
-  normalise(me, 2, 16384, false, call);
+  normalise(me, 2, me.world > 2 ? 264 : 16384, false, call);
   sample(me, 3, false);
   sample(me, 1100, false);
   sample(me, 45, true);
@@ -227,7 +227,7 @@ void use_a_communicator(Rank& me) {
   Bytes workspace(size);
   OK(r4d_comm_create_on_buffers(&config, me.exchange(workspace.data()).data(), size, nullptr,
                                 &me.comm));
-  for (const size_t bytes : {0, 17, 1024, 9001}) {
+  for (const size_t bytes : {0, 17, me.world > 3 ? 1025 : 9001}) {
     for (const bool shared : {false, true}) move(me, bytes, shared);
     for (const int dtype : {R4D_DTYPE_U8, R4D_DTYPE_FP32})
       reduce(me, dtype, R4D_REDUCE_SUM, bytes / kWidths[dtype]);

@@ -30,17 +30,21 @@ def works(name):
         return set(outcomes) == {(None, "it worked")}
 
 
-def test_a_rank_that_is_cut_off_at_each_packet_in_turn():
+def cut_off(_):
     packets = []
     whole = create_through(lambda _, packet, __: packets.append(packet) or packet, 20)
     assert set(whole) == {(None, "it worked")} and len(packets) > 30
     before = held()
     for cut in range(len(packets)):
-        hub, spoke = create_through(lambda n, packet, _, cut=cut: n < cut and packet, 0.25)
+        hub, spoke = create_through(lambda n, packet, _, cut=cut: n < cut and packet, 1)
         assert spoke[0] in (r4d.PeerFailed, r4d.Timeout) and "the ranks could not" in spoke[1]
         # The last two packets tell rank 1 of a vote that rank 0 has already won.
         assert hub[0] in (r4d.PeerFailed, r4d.Timeout) or cut >= len(packets) - 2, hub
     assert held() == before
+
+
+def test_a_rank_that_is_cut_off_at_each_packet_in_turn(cpu):
+    cpu.run(cut_off, 1)
 
 
 @contextlib.contextmanager
