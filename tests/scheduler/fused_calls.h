@@ -94,6 +94,8 @@ inline Call normalised_sum(u32 world, const std::map<std::string, Body>& kernels
     place_arrays(part, {Op::Allreduce, Cut::Lamport, Lends::Nothing}, as_bf16(inputs[launch.rank]),
                  as_bf16(normed), false, false);
     part.arrays.back().poison = kNans;
+    // As in src/fused/norm.rs, the other instances take only aligned arrays.
+    if ((launch.input | launch.output) % PACK_BYTES) part.symbol = "allreduce_rmsnorm_bf16_any";
     norm.residual = norm.residual_out = part.add(as_bf16(residual), as_bf16(sum));
     part.arrays.back().poison = kNans;
     norm.weight = part.add(as_bf16(weight), as_bf16(weight));
