@@ -25,6 +25,13 @@ struct BareHost {
     }
   }
 
+  void compressed(const void* in, void* out, size_t numel) const {
+    const int own = me.rank, peer = 1 - own;
+    R4D(r4d_ar_oneshot_2rank_wht6(scratch[peer], scratch[own], flags[peer], flags[own], seq,
+                                  nullptr, kMaxBytes, kMaxBytes / 2, in, out, numel, R4D_DTYPE_BF16,
+                                  me.stream, 48, 1024, 3, 0));
+  }
+
   const Rank& me;
   const std::vector<void*> scratch, flags;
   void* const seq;

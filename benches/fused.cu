@@ -110,18 +110,14 @@ void time_norms(const Rank& me, const char* door, AllReduce all_reduce, Fused fu
 }
 
 void time_wht6(const Rank& me, const BareHost& host) {
-  const int own = me.rank, peer = 1 - own;
+  const int own = me.rank;
   const bf16* input = filled(me, own);
   void *exact = me.allocate(kMaxBytes), *lossy = me.allocate(kMaxBytes);
   if (own == 0)
     puts("compressed all-reduce of bf16\n  KiB     wht6    exact  GB/s of input  relative error");
   for (size_t bytes : {128 << 10, 1 << 20, 8 << 20}) {
     const size_t n = bytes / 2;
-    const double ours = time_in_graph(me, lossy, bytes, [&] {
-      R4D(r4d_ar_oneshot_2rank_wht6(host.scratch[peer], host.scratch[own], host.flags[peer],
-                                    host.flags[own], host.seq, nullptr, kMaxBytes, kMaxBytes / 2,
-                                    input, lossy, n, R4D_DTYPE_BF16, me.stream, 48, 1024, 3, 0));
-    });
+    const double ours = time_in_graph(me, lossy, bytes, [&] { host.compressed(input, lossy, n); });
     const double plain = time_in_graph(
         me, exact, bytes, [&] { host.all_reduce(input, exact, n, R4D_DTYPE_BF16, 48); });
     check<bf16>(me, "r4d", {{exact, n, 0, 0, 2}});

@@ -32,7 +32,7 @@ r4d_status broadcasting(r4d_comm* comm, const void*, void* out, uint64_t numel, 
 
 struct Row {
   Op op;
-  // Null for the bare entry.
+  // Null for the fused and the bare entries.
   Reducing* function;
   bool takes_integers;
 };
@@ -49,10 +49,15 @@ const Row kRows[] = {
     {kAllGather, gathering<r4d_all_gather_lamport_multimem>, true},
     {kAllGather, gathering<r4d_all_gather_direct>, true},
     {kBroadcast, broadcasting, true},
+    {kNorm, nullptr, false},
+    {kSample, nullptr, false},
     {kAllreduce, nullptr, false},
     {kAllreduce, nullptr, false},
+    {kCompressed, nullptr, false},
 };
-constexpr int kCommRows = 12;
+// The last row needs two ranks, and the two before it at most three.
+constexpr int kPlainRows = 12, kCommRows = 14, kThreeRankRows = 16;
+constexpr Word kNormWords = 384;
 
 r4d_comm* connect(const Rank& me) {
   const std::string name = "r4d soak " + std::to_string(getppid());
@@ -120,7 +125,9 @@ class Soak {
     size_t used = 0;
     for (int k = 0; k < kJobs; ++k) {
       Job job{};
-      job.row = common_() % (bare_ ? std::size(kRows) : kCommRows);
+      job.row = common_() % (me_.world == 2 ? std::size(kRows)
+                             : bare_        ? kThreeRankRows
+                                            : kCommRows);
       job.op = kRows[job.row].op, job.root = common_() % me_.world;
       const int dtypes[] = {R4D_DTYPE_BF16, R4D_DTYPE_FP32, R4D_DTYPE_U32};
       job.dtype =
@@ -132,8 +139,16 @@ class Soak {
       const size_t words = is_long ? kMostWords * share : pow(16384, share);
       job.shard = job.op == kAllreduce || job.op == kBroadcast ? words : words / me_.world;
       if (common_() % 4) job.shard = (job.shard + 3) / 4 * 4;
+      if (job.op == kNorm || job.op == kCompressed) {
+        const Word unit = job.op == kNorm ? kNormWords : 32;
+        job.dtype = R4D_DTYPE_BF16, job.shard = (words / unit + 1) * unit;
+      }
       job.in_words = job.shard * (job.op == kReduceScatter ? me_.world : 1);
       job.out_words = job.shard * (job.op == kAllGather ? me_.world : 1);
+      if (job.op == kSample) {
+        job.shard += 32;
+        job.in_words = job.shard * (job.root + 1), job.out_words = 66 * (job.root + 1);
+      }
 
       const bool is_shared = common_() % 2;
       const auto place = [&](size_t count) {
@@ -156,7 +171,7 @@ class Soak {
   void enqueue(const Batch& batch) const {
     const dim3 grid(16, kJobs);
     next_round<<<1, 1, 0, me_.stream>>>(tally_);
-    produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank);
+    produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
     for (size_t k = 0; k < batch.calls.size(); ++k) {
       const Job& job = batch.calls[k];
       if (batch.dawdles[k]) dawdle<<<1, 1, 0, me_.stream>>>(tally_, k * kMostRanks + me_.rank);
@@ -164,12 +179,42 @@ class Soak {
       if (Reducing* function = kRows[job.row].function) {
         const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
         R4D(function(comm_, job.in, job.out, numel, job.dtype, option, me_.stream));
+      } else if (job.op != kAllreduce) {
+        enqueue_fused(job);
       } else {
         bare_->all_reduce(job.in, job.out, numel, job.dtype, 4 + k % 45);
       }
     }
     inspect<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
     CUDA(cudaGetLastError());
+  }
+
+  void enqueue_fused(const Job& job) const {
+    if (job.op == kCompressed) return bare_->compressed(job.in, job.out, 2 * job.shard);
+    if (job.op == kNorm) {
+      const r4d_rmsnorm call{sizeof call,
+                             job.shard / kNormWords,
+                             2 * kNormWords,
+                             R4D_DTYPE_BF16,
+                             job.in,
+                             nullptr,
+                             zeros_,
+                             1e-6,
+                             1,
+                             unchecked_,
+                             job.out};
+      R4D(r4d_comm_allreduce_rmsnorm(comm_, &call, me_.stream));
+      return;
+    }
+    const Word rows = job.root + 1;
+    int32_t* out = reinterpret_cast<int32_t*>(job.out);
+    r4d_sampling call{sizeof call, rows,      job.shard,     me_.rank * job.shard,
+                      job.in,      job.shard, R4D_DTYPE_FP32};
+    call.keys = static_cast<int64_t*>(zeros_), call.sample = static_cast<uint8_t*>(zeros_),
+    call.temperature = 1;
+    call.ids = out, call.q = reinterpret_cast<float*>(out + 32 * rows);
+    call.token = out + 64 * rows, call.error = out + 65 * rows;
+    R4D(r4d_comm_sample_top32(comm_, &call, me_.stream));
   }
 
   cudaGraphExec_t capture(const Batch& batch) const {
@@ -220,6 +265,8 @@ class Soak {
   // Ordinary, then shared.
   void* arenas_[2];
   r4d_buffer* buffer_;
+  void *const zeros_ = me_.allocate(4 * kNormWords), *const unchecked_ = me_.allocate(
+                                                         4 * (kMostWords + kNormWords));
   std::optional<BareHost> bare_;
 };
 
@@ -228,7 +275,7 @@ void time_aborts(const Rank& me) {
   const size_t numel = 8192 * me.world;
   void *in = me.allocate(4 * numel), *out = me.allocate(4 * numel * me.world);
   std::chrono::duration<double, std::milli> longest{};
-  for (int row = 0; row < kCommRows; ++row) {
+  for (int row = 0; row < kPlainRows; ++row) {
     r4d_comm* comm = connect(me);
     Clock::time_point asked, freed;
     const bool waits = me.rank < me.world - 1;

@@ -13,7 +13,8 @@
 //
 // All this holds only if a rank's launches follow one another. So the first block of a launch adds
 // the block count to a word, from which each block takes one as it ends. Blocks that end sooner can
-// make the word negative, but a first block that finds it positive has met another launch.
+// make the word negative, but a first block that finds it positive has met another launch. The
+// check is not airtight, since such early blocks hide as many of the other launch's.
 #pragma once
 
 #include "sync/wait.h"
