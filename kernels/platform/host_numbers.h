@@ -28,19 +28,10 @@ R4D_FN u32 narrow_one_fp16(float wide) {
   return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 
-R4D_FN u32 narrow_one_bf16(float wide) {
-  const u32 bits = bit_cast<u32>(wide);
-  return wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 R4D_FN Floats widen_fp16(u32 pair) {
   return {widen_one_fp16(pair & 0xffff), widen_one_fp16(pair >> 16)};
 }
-R4D_FN u32 narrow_fp16(Floats wide) {
-  return narrow_one_fp16(wide.low) | narrow_one_fp16(wide.high) << 16;
-}
-R4D_FN u32 narrow_bf16(Floats wide) {
-  return narrow_one_bf16(wide.low) | narrow_one_bf16(wide.high) << 16;
-}
 
 }  // namespace r4d
+
+#include "platform/narrow.h"
