@@ -17,15 +17,27 @@ fn read(name: &str) -> Option<String> {
     Some(value).filter(|value| !value.is_empty())
 }
 
+fn named_platform() -> Result<Option<Platform>> {
+    match read("R4D_PLATFORM").as_deref() {
+        None | Some("auto" | "gpu") => Ok(None),
+        Some("cuda" | "nvidia") => Ok(Some(Platform::Cuda)),
+        Some("hip" | "rocm" | "amd") => Ok(Some(Platform::Hip)),
+        Some("host" | "cpu") => Ok(Some(Platform::Host)),
+        Some(other) => Err(error!(
+            InvalidArgument,
+            "R4D_PLATFORM is {other:?}; set it to auto, cuda, hip or host"
+        )),
+    }
+}
+
 /// The platform of the bare entries and of `select`.
 pub fn platform() -> Result<Platform> {
-    match read("R4D_PLATFORM").as_deref() {
-        None | Some("auto" | "cuda") => Ok(Platform::Cuda),
-        Some("host" | "cpu") => Ok(Platform::Host),
-        Some(other) => {
-            Err(error!(InvalidArgument, "R4D_PLATFORM is {other:?}; set it to auto, cuda or host"))
-        }
-    }
+    named_platform()?.map_or_else(Platform::of_gpus, Ok)
+}
+
+/// The platform of a communicator on a GPU.
+pub fn gpu_platform() -> Result<Platform> {
+    named_platform()?.filter(|&named| named != Platform::Host).map_or_else(Platform::of_gpus, Ok)
 }
 
 /// `Unsupported` if the operator has switched r4d off.

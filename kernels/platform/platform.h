@@ -29,6 +29,8 @@ struct Floats {
 
 #if defined(R4D_TEST_PLATFORM)
 #include R4D_TEST_PLATFORM
+#elif defined(__HIP__)
+#include "platform/hip.h"
 #elif defined(__CUDACC__)
 #include "platform/cuda.h"
 #else

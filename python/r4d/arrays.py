@@ -174,7 +174,7 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-_DL_CPU, _DL_CUDA = 1, 2
+_DL_CPU, _DL_CUDA, _DL_ROCM = 1, 2, 10
 _DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -183,10 +183,13 @@ _capsule_contents = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_objec
 
 def _from_dlpack(name: str, x: Any, stream: int) -> tuple[Array, bool]:
     kind, ordinal = x.__dlpack_device__()
-    if kind not in (_DL_CPU, _DL_CUDA):
+    if kind not in (_DL_CPU, _DL_CUDA, _DL_ROCM):
         raise Unsupported(f"{name} is on a device of DLPack type {int(kind)}")
-    # DLPack calls the default stream 1. We only borrow: an unclaimed capsule frees itself.
-    capsule = x.__dlpack__(stream=stream or 1) if kind == _DL_CUDA else x.__dlpack__()
+    # DLPack calls CUDA's default stream 1, and ROCm's 0.
+    if kind == _DL_CUDA:
+        stream = stream or 1
+    # We only borrow: an unclaimed capsule frees itself.
+    capsule = x.__dlpack__() if kind == _DL_CPU else x.__dlpack__(stream=stream)
     tensor = _capsule_contents(capsule, b"dltensor").contents
     shape, bits = tuple(tensor.shape[: tensor.ndim]), tensor.bits * tensor.lanes
     if bits % 8:

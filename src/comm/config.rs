@@ -11,13 +11,16 @@ use crate::settings;
 
 pub const DEFAULT_MAX_BYTES: u64 = 8 << 20;
 
-/// Where a rank computes. It parses from `cpu`, `cuda` and `cuda:1`.
+/// Where a rank computes. It parses from `cpu`, `cuda`, `cuda:1` and `hip:1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Place {
     Cpu,
-    /// The GPU with this ordinal, or else the thread's current one.
+    /// The GPU with this ordinal, or else the thread's current one. As in PyTorch, `cuda` means
+    /// either vendor's: the one that the host uses, or that `R4D_PLATFORM` names.
     Gpu(Option<u32>),
+    /// Likewise, but AMD's whatever else the machine has.
+    AmdGpu(Option<u32>),
 }
 
 impl FromStr for Place {
@@ -31,25 +34,30 @@ impl FromStr for Place {
         match (kind.trim(), ordinal.transpose()) {
             ("cpu" | "host", Ok(_)) => Ok(Self::Cpu),
             ("cuda" | "gpu", Ok(ordinal)) => Ok(Self::Gpu(ordinal)),
+            ("hip" | "rocm", Ok(ordinal)) => Ok(Self::AmdGpu(ordinal)),
             _ => Err(error!(
                 InvalidArgument,
-                "device is {text:?}; give \"cpu\", \"cuda\" or \"cuda:N\""
+                "device is {text:?}; give \"cpu\", \"cuda\", \"cuda:N\" or \"hip:N\""
             )),
         }
     }
 }
 
 impl Place {
-    pub(crate) fn platform(self) -> Platform {
+    pub(super) fn platform(self) -> Result<Platform> {
         match self {
-            Self::Cpu => Platform::Host,
-            Self::Gpu(_) => Platform::Cuda,
+            Self::Cpu => Ok(Platform::Host),
+            Self::Gpu(_) => settings::gpu_platform(),
+            Self::AmdGpu(_) => Ok(Platform::Hip),
         }
     }
 
     pub(super) fn device(self) -> Result<&'static dyn Device> {
-        let ordinal = if let Self::Gpu(ordinal) = self { ordinal } else { None };
-        self.platform().device(ordinal.map(i64::from))
+        let ordinal = match self {
+            Self::Cpu => None,
+            Self::Gpu(ordinal) | Self::AmdGpu(ordinal) => ordinal,
+        };
+        self.platform()?.device(ordinal.map(i64::from))
     }
 }
 
@@ -116,6 +124,8 @@ impl Config {
     /// Bytes in each of the buffers that [`Communicator::adopt`](super::Communicator::adopt) takes.
     pub fn workspace_bytes(&self) -> Result<u64> {
         self.check_seat().and(self.check())?;
-        Ok(super::Layout::new(self.device.platform(), self.world_size.into(), self.max_bytes).bytes)
+        // The vendors share one layout, so this need not start a driver to tell them apart.
+        let platform = if self.device == Place::Cpu { Platform::Host } else { Platform::Cuda };
+        Ok(super::Layout::new(platform, self.world_size.into(), self.max_bytes).bytes)
     }
 }

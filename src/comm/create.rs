@@ -146,7 +146,12 @@ fn equip(config: &Config, timeout: Duration) -> Result<Equipment> {
     })
 }
 
-fn abilities(device: &dyn Device, adopted: Option<Adopted>) -> Result<Abilities> {
+fn abilities(device: &dyn Device, rank: u32, adopted: Option<Adopted>) -> Result<Abilities> {
+    ensure!(
+        adopted.is_none_or(|adopted| device.is_coherent(adopted.buffers[rank as usize])),
+        Unsupported,
+        "its buffer is not coherent while kernels run; allocate it uncached or fine-grained"
+    );
     let multicast = device.multicast_usable().and_then(|()| match adopted {
         Some(Adopted { multicast: 0, .. }) => {
             Err(error!(Unsupported, "the host gave no multicast address"))
@@ -169,18 +174,15 @@ fn create(
 ) -> Result<Communicator> {
     let mut meeting = Meeting::new(channel, timeout);
     let &Config { rank, world_size, max_bytes, exact, .. } = config;
-    let platform = config.device.platform();
-    let chosen = settings::enabled().and(config.check()).map(|_| Settings {
-        platform,
-        world_size,
-        max_bytes,
-        exact,
-    });
+    let chosen = settings::enabled()
+        .and(config.check())
+        .and_then(|_| config.device.platform())
+        .map(|platform| Settings { platform, world_size, max_bytes, exact });
     meeting.agree("agree on their settings", chosen)?;
     let Equipment { program, watcher, side } =
         meeting.vote("prepare its device", equip(config, timeout))?;
-    let device = program.device();
-    let everyone = meeting.share("describe its device", abilities(device, adopted))?;
+    let (device, platform) = (program.device(), program.device().platform());
+    let everyone = meeting.share("describe its device", abilities(device, rank, adopted))?;
 
     let worst_link = everyone
         .iter()
@@ -277,9 +279,9 @@ fn probe(peers: &mut Peers, side: &dyn SideStream, workspace: &Region) -> Result
 }
 
 fn multicast_possible(everyone: &[Abilities]) -> Result<()> {
+    everyone.iter().try_for_each(|peer| peer.multicast.clone())?;
     ensure!(everyone.len() > 1, Unsupported, "one rank has no use for multicast");
     for (rank, peer) in everyone.iter().enumerate() {
-        peer.multicast.clone()?;
         let shares = everyone[..rank].iter().any(|other| other.uuid == peer.uuid);
         ensure!(!shares, Unsupported, "multicast needs a GPU for each rank");
     }

@@ -29,7 +29,7 @@ use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure};
 use crate::launch::{Group, Program, Watcher};
 use crate::platform::abi::{Control, FAULT_ABORTED, Fault, Inbox};
-use crate::platform::{Device, Link, Memory, Platform, SideStream};
+use crate::platform::{Device, Memory, SideStream};
 use crate::select::{self, Costs, Keyword, Query, Setting, Value};
 use crate::settings;
 use layout::Layout;
@@ -169,11 +169,10 @@ pub(crate) fn presumed_setting(query: &Query) -> Result<Setting> {
     settings::enabled()?;
     let platform = settings::platform()?;
     platform.usable()?;
-    let link = if platform == Platform::Host { Link::Memory } else { Link::Fabric };
     Ok(Setting {
-        costs: Costs::new(link, query.world, &settings::tuning())?,
+        costs: Costs::new(platform.usual_link(), query.world, &settings::tuning())?,
         stage_bytes: Layout::new(platform, query.world.clamp(1, 16), config::DEFAULT_MAX_BYTES)
             .stage_bytes,
-        multimem: Err("multimem is offered only by a communicator that has checked it".into()),
+        multimem: Err(platform.why_no_multimem().into()),
     })
 }

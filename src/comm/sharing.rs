@@ -227,12 +227,13 @@ impl Peers {
         let tables =
             self.meeting.share("map the peers' memory", addresses.map_err(Error::clone))?;
         let (pieces, imports): (Vec<_>, Vec<_>) = reached?.into_iter().unzip();
+        let is_usable = |&address: &u64| address != 0 && self.device.is_coherent(pieces[self.rank]);
         Ok(Region {
             start: pieces[self.rank],
             bytes,
             at_peers: tables
                 .iter()
-                .map(|table| table.get(self.rank).copied().filter(|&address| address != 0))
+                .map(|table| table.get(self.rank).copied().filter(is_usable))
                 .collect(),
             pieces,
             imports: imports.into_iter().flatten().collect(),

@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use super::arguments::{c_string, out, text};
 use super::status::{guard, r4d_status};
 use crate::error::{Result, ensure, error};
-use crate::{identity, platform};
+use crate::{identity, platform, settings};
 
 /// The ABI that this header describes. A library serves every ABI up to its own.
 pub const R4D_ABI_VERSION: u32 = 1;
@@ -100,5 +100,7 @@ pub unsafe extern "C" fn r4d_machine_id(id: *mut *const c_char) -> r4d_status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_survey(json: *mut *const c_char) -> r4d_status {
     // SAFETY: the header's contract.
-    guard(|| unsafe { lend_text("json", json, &platform::survey().to_string()) })
+    guard(|| unsafe {
+        lend_text("json", json, &platform::survey(settings::gpu_platform().ok()).to_string())
+    })
 }

@@ -2,7 +2,11 @@
 
 pub mod abi;
 mod cuda;
+mod facts;
+mod hip;
 mod host;
+mod loaded;
+mod vendor;
 
 use std::ffi::CStr;
 use std::fmt;
@@ -17,6 +21,7 @@ use abi::Launch;
 pub enum Platform {
     Host = 1,
     Cuda = 2,
+    Hip = 3,
 }
 
 impl Platform {
@@ -25,6 +30,29 @@ impl Platform {
         match self {
             Self::Host => Ok(()),
             Self::Cuda => cuda::usable(),
+            Self::Hip => hip::usable(),
+        }
+    }
+
+    /// That of the GPUs which the host uses, or else of those which the machine has.
+    pub fn of_gpus() -> Result<Self> {
+        vendor::detect()
+    }
+
+    /// What joins the ranks, as far as can be said before they have met.
+    pub fn usual_link(self) -> Link {
+        match self {
+            Self::Host => Link::Memory,
+            Self::Cuda => Link::Fabric,
+            Self::Hip => Link::Pcie,
+        }
+    }
+
+    /// Why multimem is not offered before the ranks have met.
+    pub fn why_no_multimem(self) -> &'static str {
+        match self {
+            Self::Hip => hip::NO_MULTIMEM,
+            _ => "multimem is offered only by a communicator that has checked it",
         }
     }
 
@@ -38,6 +66,7 @@ impl Platform {
         match self {
             Self::Host => Ok(&host::Cpu),
             Self::Cuda => Ok(cuda::Gpu::find(ordinal)?),
+            Self::Hip => Ok(hip::Gpu::find(ordinal)?),
         }
     }
 }
@@ -47,6 +76,7 @@ impl fmt::Display for Platform {
         out.write_str(match self {
             Self::Host => "host",
             Self::Cuda => "cuda",
+            Self::Hip => "hip",
         })
     }
 }
@@ -79,9 +109,20 @@ impl Link {
     }
 }
 
-/// What was compiled in, and what this machine has. It creates no context.
-pub fn survey() -> serde_json::Value {
-    serde_json::json!({ "cuda": cuda::survey(), "host": { "usable": true } })
+/// What was compiled in, what this machine has, and which platform is `chosen` for GPUs. It creates
+/// no context.
+pub fn survey(chosen: Option<Platform>) -> serde_json::Value {
+    let mut all = serde_json::json!({
+        "cuda": cuda::survey(), "hip": hip::survey(), "host": { "usable": true }
+    });
+    for platform in [Platform::Cuda, Platform::Hip] {
+        all[platform.to_string()]["chosen"] = (chosen == Some(platform)).into();
+    }
+    all
+}
+
+fn problem(outcome: Result<()>) -> Option<String> {
+    outcome.err().map(|cause| cause.to_string())
 }
 
 /// Where an array of the host's lies, for a peer that wants to map it.
@@ -121,7 +162,7 @@ pub struct Grid {
     pub threads: u32,
 }
 
-/// A `cudaStream_t` as a number. 0 is the default stream. The CPU has none, and ignores it.
+/// A `cudaStream_t` or `hipStream_t` as a number. 0 is the default stream. The CPU has none, and ignores it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream(pub u64);
 
@@ -151,6 +192,11 @@ pub trait Device: Send + Sync {
     /// Like `allocate`, but the memory lives until its last mapping and descriptor have gone.
     fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)>;
     fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
+
+    /// Whether peers may use this rank's memory at `address` while kernels run.
+    fn is_coherent(&self, _address: u64) -> bool {
+        true
+    }
 
     /// `None` if another process cannot map these bytes.
     fn export(&self, address: u64, bytes: u64) -> Option<Export>;

@@ -1,6 +1,5 @@
 """A checked all-reduce among three processes."""
 
-import os
 import random
 import time
 from array import array
@@ -9,7 +8,7 @@ import r4d
 
 from .bare_host import BareHost
 from .device import gpu_count
-from .ranks import Rank, run_ranks
+from .ranks import Rank, asks_for_cpu, run_ranks
 
 WORLD, NUMEL, FP32, CALLS = 3, 4096, 2, 200
 
@@ -44,7 +43,7 @@ def _rank(me: Rank) -> tuple[str | None, bytes, float]:
 
 
 def main() -> None:
-    wants_cpu = os.environ.get("R4D_PLATFORM", "").strip().lower() in ("host", "cpu")
+    wants_cpu = asks_for_cpu()
     on_gpu = not wants_cpu and r4d.select("allreduce", world_size=WORLD) is not None
     if not on_gpu:
         why = "R4D_PLATFORM says so" if wants_cpu else r4d.selections()[-1]["reason"]

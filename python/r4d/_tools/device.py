@@ -7,10 +7,27 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import Error
+from ..queries import survey
 
 _ADDRESS = ctypes.c_uint64
 _NON_BLOCKING = 1
 _CAPTURE_THREAD_LOCAL = 1
+# HIP's counterparts of the CUDA driver's functions. They take the same arguments.
+HIP_NAMES = {
+    "cuInit": "hipInit",
+    "cuDeviceGetCount": "hipGetDeviceCount",
+    "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuStreamSynchronize": "hipStreamSynchronize",
+    "cuMemAlloc_v2": "hipMalloc",
+    "cuMemsetD8Async": "hipMemsetD8Async",
+    "cuMemcpyHtoDAsync_v2": "hipMemcpyHtoDAsync",
+    "cuMemcpyDtoHAsync_v2": "hipMemcpyDtoHAsync",
+    "cuStreamBeginCapture_v2": "hipStreamBeginCapture",
+    "cuStreamEndCapture": "hipStreamEndCapture",
+    "cuGraphInstantiateWithFlags": "hipGraphInstantiateWithFlags",
+    "cuGraphUpload": "hipGraphUpload",
+    "cuGraphLaunch": "hipGraphLaunch",
+}
 
 
 class Cpu:
@@ -40,15 +57,24 @@ class Cpu:
 
 
 @functools.cache
+def hip_runtime() -> str | None:
+    """The file of the HIP runtime that r4d uses, or None if its GPUs are not AMD's."""
+    hip = survey()["hip"]
+    return hip["runtime"] if hip["chosen"] else None
+
+
+@functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(hip_runtime() or "libcuda.so.1")
 
 
 def cuda(name: str, *arguments: Any) -> None:
-    """Calls the CUDA driver. Plain ints go as 64-bit values."""
+    """Calls the CUDA driver, or its counterpart in HIP. Plain ints go as 64-bit values."""
     widened = [_ADDRESS(a) if isinstance(a, int) else a for a in arguments]
+    if hip_runtime():
+        name = HIP_NAMES.get(name, name)
     if code := getattr(_driver(), name)(*widened):
-        raise Error(f"{name} failed with CUDA error {code}")
+        raise Error(f"{name} failed with {'HIP' if hip_runtime() else 'CUDA'} error {code}")
 
 
 def cuda_make(name: str, *arguments: Any) -> int:
@@ -72,8 +98,11 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.name = f"cuda:{ordinal}"
         cuda("cuInit", 0)
-        device = cuda_make("cuDeviceGet", ordinal)
-        cuda("cuCtxSetCurrent", cuda_make("cuDevicePrimaryCtxRetain", device))
+        if hip_runtime():
+            cuda("hipSetDevice", ordinal)
+        else:
+            device = cuda_make("cuDeviceGet", ordinal)
+            cuda("cuCtxSetCurrent", cuda_make("cuDevicePrimaryCtxRetain", device))
         self.stream = cuda_make("cuStreamCreate", _NON_BLOCKING)
 
     def allocate(self, size: int) -> int:

@@ -17,6 +17,19 @@ from .ranks import Rank, run_ranks
 _WORLDS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
 _SIZES = {"16 KiB": 16 << 10, "8 MiB": 8 << 20}
 _TRIAL_NUMEL = 4096
+_VARIABLES = (
+    "R4D_",
+    "CUDA_VISIBLE",
+    "CUDA_DEVICE",
+    "HIP_VISIBLE",
+    "ROCR_VISIBLE",
+    "HSA_",
+    "GPU_MAX",
+)
+_AMD_NOTICE = (
+    "the AMD kernels are compiled and inspected, but have never run on a card; "
+    "to qualify yours, run `make qualify-amd` in r4d's source tree"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +61,7 @@ def _trial(me: Rank) -> dict[str, Any]:
 
 def _self_test(name: str, world: int) -> dict[str, Any]:
     try:
-        outcomes = run_ranks(_trial, world, on_gpu=name == "cuda", patience=120)
+        outcomes = run_ranks(_trial, world, on_gpu=name != "host", patience=120)
     except r4d.Error as error:
         outcomes = [{"ok": False, "problem": str(error)}]
     return {"platform": name, "ranks": world, **min(outcomes, key=lambda outcome: outcome["ok"])}
@@ -82,49 +95,58 @@ def _choices() -> list[dict[str, Any]]:
 
 def _examine() -> dict[str, Any]:
     platforms = queries.survey()
-    gpus = len(platforms["cuda"]["devices"]) if platforms["cuda"]["usable"] else 0
+    platforms["hip"]["notice"] = _AMD_NOTICE
+    trials = [("host", 2)]
+    for name, about in platforms.items():
+        if about.get("chosen") and about["usable"]:
+            gpus = sum(not gpu["problem"] for gpu in about["devices"])
+            trials.append((name, min(max(gpus, 2), 16)))
     return {
         "version": r4d.__version__,
         "abi": r4d.abi_version(),
         "library": r4d.library_path(),
         "python": platform.python_version(),
         "system": platform.platform(),
-        "environment": {
-            k: v
-            for k, v in os.environ.items()
-            if k.startswith(("R4D_", "CUDA_VISIBLE", "CUDA_DEVICE"))
-        },
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)},
         "platforms": platforms,
-        "self_tests": [
-            _self_test("host", 2),
-            *([_self_test("cuda", min(max(gpus, 2), 16))] if gpus else []),
-        ],
+        "self_tests": [_self_test(*trial) for trial in trials],
         "choices": _choices(),
     }
 
 
+def _show_gpus(name: str, about: dict[str, Any]) -> None:
+    if about["problem"]:
+        print(f"{name.upper()} GPUs cannot be used: {about['problem']}")
+    for ordinal, gpu in enumerate(about["devices"]):
+        architecture = f"{'sm_' if name == 'cuda' else ''}{gpu.get('architecture')}"
+        print(f"{name}:{ordinal}: {gpu.get('name')}, {architecture}; {gpu['problem'] or 'usable'}")
+        multicast = f"; multicast: {gpu.get('multicast_problem') or 'yes'}" * (name == "cuda")
+        print(f"  links: {' '.join(gpu.get('links', []))}{multicast}")
+
+
 def _show(report: dict[str, Any]) -> None:
-    cuda = report["platforms"]["cuda"]
+    cuda, hip = report["platforms"]["cuda"], report["platforms"]["hip"]
     code = " ".join(f"sm_{sm}" for sm in cuda["architectures"])
     print(f"r4d {report['version']}, ABI {report['abi']}: {report['library']}")
-    built = (
-        f"; CUDA {cuda['toolkit']} for {code} and compute_{cuda['ptx']} PTX"
+    built = [
+        "the CPU platform",
+        f"CUDA {cuda['toolkit']} for {code} and compute_{cuda['ptx']} PTX"
         if cuda["toolkit"]
-        else ", and no CUDA code"
+        else "no CUDA code",
+        f"HIP for {' '.join(hip['architectures'])}" if hip["architectures"] else "no HIP code",
+    ]
+    print(f"compiled in: {'; '.join(built)}")
+    if hip["architectures"]:
+        print(f"note: {hip['notice']}")
+    drivers = [f"CUDA {cuda['driver']}"] * bool(cuda["driver"])
+    drivers += [f"HIP {hip['driver'] or 'with no device'} ({hip['runtime']})"] * bool(
+        hip["runtime"]
     )
-    print(f"compiled in: the CPU platform{built}")
-    print(f"driver: {'CUDA ' + cuda['driver'] if cuda['driver'] else 'none'}")
-    if cuda["problem"]:
-        print(f"GPUs cannot be used: {cuda['problem']}")
-    for ordinal, gpu in enumerate(cuda["devices"]):
-        print(
-            f"cuda:{ordinal}: {gpu.get('name')}, sm_{gpu.get('architecture')}; "
-            f"{gpu['problem'] or 'usable'}"
-        )
-        print(
-            f"  links: {' '.join(gpu.get('links', []))}; "
-            f"multicast: {gpu.get('multicast_problem') or 'yes'}"
-        )
+    print(f"driver: {'; '.join(drivers) or 'none'}")
+    # Whoever has GPUs of one vendor need not hear that the other's are missing.
+    for name, about in ("cuda", cuda), ("hip", hip):
+        if about["devices"] or about["chosen"] or not (cuda["devices"] or hip["devices"]):
+            _show_gpus(name, about)
     for name, value in report["environment"].items():
         print(f"{name}={value!r}")
     for test in report["self_tests"]:

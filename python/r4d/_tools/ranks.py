@@ -19,6 +19,14 @@ _SLOT_BYTES = 1 << 16
 _PROCESSES = multiprocessing.get_context("forkserver")
 
 
+def _named_platform() -> str:
+    return os.environ.get("R4D_PLATFORM", "auto").strip().lower()
+
+
+def asks_for_cpu() -> bool:
+    return _named_platform() in ("host", "cpu")
+
+
 class _Board:
     """Shared memory through which the ranks swap small objects."""
 
@@ -64,8 +72,9 @@ class _Job:
     def run_rank(self, rank: int) -> tuple[Any, str | None]:
         """The result, and the traceback of a failure."""
         try:
-            device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
+            # First, so that r4d finds the HIP runtime of a torch which the body's module imports.
             body, arguments = pickle.loads(self.pickled_call)
+            device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
             return body(Rank(rank, self.world, device, self.board), *arguments), None
         except threading.BrokenBarrierError:
             return None, "another rank failed or never came"
@@ -86,9 +95,9 @@ def run_ranks(
     """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few."""
     settings = {
         **os.environ,
-        "R4D_PLATFORM": "cuda" if on_gpu else "host",
-        # With fewer connections, one rank's stream can queue behind another's waiting kernel.
-        **({"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if threads else {}),
+        "R4D_PLATFORM": "host" if not on_gpu else "auto" if asks_for_cpu() else _named_platform(),
+        # With fewer queues, one rank's stream can land behind another's waiting kernel.
+        **({"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "32"} if threads else {}),
         **(environment or {}),
     }
     job = _Job(pickle.dumps((body, arguments)), world, on_gpu, settings, _Board(world, patience))

@@ -9,9 +9,6 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use super::driver;
 use crate::error::{Result, ensure, error};
 
-#[repr(C, align(8))]
-struct Aligned<T: ?Sized>(T);
-
 include!(concat!(env!("OUT_DIR"), "/cuda_code.rs"));
 
 /// "12.9" for 12090.

@@ -10,6 +10,7 @@ use cudarc::driver::sys::{self, CUresult};
 use once_cell::sync::Lazy;
 
 use crate::error::{Error, Result, ensure, error};
+use crate::platform::vendor::NO_GPU;
 
 /// A `CUresult`, known to us or not.
 pub type Code = c_int;
@@ -107,7 +108,7 @@ pub fn start() -> Result<i32> {
     let mut version = 0;
     // SAFETY: the one pointer is to a local.
     unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }
-        .map_err(|cause| error!(Unsupported, "no usable GPU: {cause}"))?;
+        .map_err(|cause| error!(Unsupported, "{NO_GPU}{cause}"))?;
     Ok(version)
 }
 

@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUipcMem_flags, CUipcMemHandle, CUmemorytype};
 use super::context::Context;
 use super::driver::call;
 use crate::error::Result;
+use crate::platform::facts::Facts;
 use crate::platform::{Memory, Ticket};
 
 enum Origin {
@@ -89,43 +90,24 @@ pub fn ticket(context: Context, address: u64) -> Result<Ticket> {
     Ok(bytemuck::cast(handle.reserved))
 }
 
-/// What the driver knows of an address. All is zero for memory that it has never seen.
-#[derive(Default)]
-pub struct Facts {
-    kind: u32,
-    pub ordinal: i32,
-    pub start: u64,
-    pub bytes: u64,
-}
-
-impl Facts {
-    #[inline]
-    pub fn of(address: u64) -> Result<Self> {
-        let mut facts = Self::default();
-        let mut which = [
-            CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            CU_POINTER_ATTRIBUTE_RANGE_SIZE,
-        ];
-        let mut into: [*mut c_void; 4] = [
-            (&raw mut facts.kind).cast(),
-            (&raw mut facts.ordinal).cast(),
-            (&raw mut facts.start).cast(),
-            (&raw mut facts.bytes).cast(),
-        ];
-        // SAFETY: each field has the type that the driver documents for its attribute.
-        unsafe {
-            call!(cuPointerGetAttributes(4, which.as_mut_ptr(), into.as_mut_ptr(), address))
-        }?;
-        Ok(facts)
-    }
-
-    pub fn is_known(&self) -> bool {
-        self.kind != 0
-    }
-
-    pub fn is_on_a_device(&self) -> bool {
-        self.kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32
-    }
+/// The driver leaves all as zero for memory that it has never seen.
+#[inline]
+pub fn facts(address: u64) -> Result<Facts> {
+    let (mut kind, mut ordinal, mut start, mut bytes) = (0u32, 0i32, 0u64, 0u64);
+    let mut which = [
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    ];
+    let mut into: [*mut c_void; 4] = [
+        (&raw mut kind).cast(),
+        (&raw mut ordinal).cast(),
+        (&raw mut start).cast(),
+        (&raw mut bytes).cast(),
+    ];
+    // SAFETY: each local has the type that the driver documents for its attribute.
+    unsafe { call!(cuPointerGetAttributes(4, which.as_mut_ptr(), into.as_mut_ptr(), address)) }?;
+    let device = (kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some(ordinal);
+    Ok(Facts { is_known: kind != 0, device, start, bytes })
 }

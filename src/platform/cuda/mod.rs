@@ -22,20 +22,27 @@ use cudarc::driver::sys::{self, CUresult};
 use parking_lot::Mutex;
 
 use super::abi::Launch;
+use super::vendor::NO_GPU;
 use super::{
     Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
+    facts,
 };
 use crate::error::{Result, ensure, error};
 use context::Context;
 use driver::call;
-use memory::{Facts, Held};
+use memory::Held;
 pub use survey::survey;
+
+/// Starts the driver, and gives the number of GPUs, which is not 0.
+pub fn start() -> Result<i32> {
+    let count = driver::start().and_then(|_| driver::device_count())?;
+    ensure!(count > 0, Unsupported, "{NO_GPU}the NVIDIA driver sees none");
+    Ok(count)
+}
 
 /// Hosts ask before they choose a device, so every visible one must be able to run our code.
 pub fn usable() -> Result<()> {
-    let version = driver::start()?;
-    let count = driver::device_count()?;
-    ensure!(count > 0, Unsupported, "no usable GPU: the NVIDIA driver sees none");
+    let (count, version) = (start()?, driver::start()?);
     (0..count.into()).try_for_each(|ordinal| code::runs_on(driver::device(ordinal)?, version))
 }
 
@@ -150,13 +157,9 @@ impl Device for Gpu {
 
     /// Memory from the virtual-memory calls or from a pool has no ticket.
     fn export(&self, address: u64, bytes: u64) -> Option<Export> {
-        let facts = Facts::of(address).ok().filter(|facts| {
-            facts.is_on_a_device() && address + bytes <= facts.start + facts.bytes
-        })?;
-        Some(Export {
-            ticket: memory::ticket(self.context, facts.start).ok()?,
-            offset: address - facts.start,
-        })
+        memory::facts(address)
+            .ok()?
+            .export(address, bytes, |start| memory::ticket(self.context, start))
     }
 
     fn multicast_usable(&self) -> Result<()> {
@@ -203,37 +206,11 @@ impl Device for Gpu {
     }
 
     fn can_address(&self, address: u64) -> bool {
-        Facts::of(address).is_ok_and(|facts| facts.is_known())
+        memory::facts(address).is_ok_and(|facts| facts.is_known)
     }
 
     fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()> {
-        let facts = Facts::of(address)?;
-        // What a graph allocates does not exist until the graph runs.
-        if !facts.is_known() && self.is_capturing(stream)? {
-            return Ok(());
-        }
-        ensure!(
-            facts.is_known(),
-            InvalidArgument,
-            "{name} ({address:#x}) is not GPU memory; pass a pointer on device {}",
-            self.device
-        );
-        ensure!(
-            !facts.is_on_a_device() || facts.ordinal == self.device,
-            InvalidArgument,
-            "{name} is on device {}, but this rank is on device {}",
-            facts.ordinal,
-            self.device
-        );
-        // An array may span several mappings, as in torch's expandable segments.
-        ensure!(
-            address + bytes <= facts.start + facts.bytes
-                || Facts::of(address + bytes - 1)?.is_known(),
-            InvalidArgument,
-            "{name} needs {bytes} bytes, but its allocation ends after {}",
-            facts.start + facts.bytes - address
-        );
-        Ok(())
+        facts::check_array(self, memory::facts, name, address, bytes, stream)
     }
 
     fn load(&self, file: &str, symbol: &str) -> Result<Kernel> {

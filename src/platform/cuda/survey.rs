@@ -8,10 +8,7 @@ use serde_json::{Value, json};
 use super::driver::{self, call};
 use super::{code, multicast, topology, usable, vmm};
 use crate::error::Result;
-
-fn problem(outcome: Result<()>) -> Option<String> {
-    outcome.err().map(|cause| cause.to_string())
-}
+use crate::platform::problem;
 
 pub fn survey() -> Value {
     let (version, problem) = (driver::start().ok(), problem(usable()));

@@ -1,0 +1,195 @@
+// AMD GPUs, from clang's builtins alone. cuda.h documents the primitives, and docs/amd.md says what
+// each becomes on each target. Memory that a peer touches is uncached or fine-grained.
+#pragma once
+
+#define R4D_DEVICE __attribute__((device))
+#define R4D_FN R4D_DEVICE inline __attribute__((always_inline))
+// A function that calls another needs a stack, so the cold ones are inlined.
+#define R4D_COLD_FN static R4D_FN
+#define R4D_OUTLINED_FN [[maybe_unused]] static R4D_DEVICE __attribute__((noinline))
+#define R4D_SHARED __attribute__((shared))
+#define R4D_UNROLL _Pragma("unroll")
+#define R4D_ROLLED _Pragma("unroll 1")
+
+// The body reads the `Launch` where the runtime put it. A reference to the parameter would be to a
+// copy in scratch memory. The second parameter is for `clock_ns`.
+#define R4D_ENTRY(symbol, ...)                                                              \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, r4d::MAX_THREADS))) void \
+  symbol(r4d::Launch, r4d::u64) {                                                           \
+    __VA_ARGS__(*(const r4d::Launch*)__builtin_amdgcn_kernarg_segment_ptr());               \
+  }
+
+namespace r4d {
+
+template <class To, class From>
+R4D_FN To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// The runtime's own arguments follow ours, and unlike ours they can be found from any function.
+template <class T>
+R4D_FN T argument_at(int offset) {
+  using Constant = const __attribute__((address_space(4))) T;
+  using Byte = const __attribute__((address_space(4))) u8;
+  return *(Constant*)((Byte*)__builtin_amdgcn_implicitarg_ptr() + offset);
+}
+constexpr int kClockArgument = -8, kBlocksArgument = 0, kThreadsArgument = 12;
+
+R4D_FN u32 thread() { return __builtin_amdgcn_workitem_id_x(); }
+R4D_FN u32 threads() { return argument_at<uint16_t>(kThreadsArgument); }
+R4D_FN u32 block() { return __builtin_amdgcn_workgroup_id_x(); }
+R4D_FN u32 blocks() { return argument_at<u32>(kBlocksArgument); }
+
+// Waits for this wave's accesses, write-backs and invalidations. The compiler's own waits fall
+// short in two places. clang 19 drops the one that must follow a write-back if it sees no store in
+// flight. And on gfx9 a barrier has none, though a later release waits only for its own wave's
+// stores.
+R4D_FN void drain() {
+#if defined(__GFX12__)
+  asm volatile("s_wait_storecnt 0\n s_wait_loadcnt 0" ::: "memory");
+#elif defined(__GFX11__)
+  asm volatile("s_waitcnt_vscnt null, 0\n s_waitcnt vmcnt(0)" ::: "memory");
+#else
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#endif
+}
+
+R4D_FN void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  drain();
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// A wave is one team or two. The lanes of a wave move in step, so none may wait for another.
+constexpr u32 kLanes = 32;
+R4D_FN u32 swap_lanes(u32 value, u32 mask) {
+  const u32 lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0));
+  return __builtin_amdgcn_ds_bpermute((lane ^ mask) * 4, value);
+}
+
+R4D_FN bool any_in_wave(bool mine) { return __builtin_amdgcn_ballot_w64(mine) != 0; }
+R4D_FN bool any_in_block(bool mine) {
+  static_assert(MAX_THREADS <= kLanes * kLanes, "one team reads all the votes");
+  R4D_SHARED u32 votes[kLanes];
+  const u32 lane = thread() % kLanes, vote = any_in_wave(mine);
+  if (lane == 0) votes[thread() / kLanes] = vote;
+  sync_block();
+  const bool any = any_in_wave(lane * kLanes < threads() && votes[lane]);
+  sync_block();
+  return any;
+}
+
+// Launches never overlap. But HIP orders them only at the scope of one GPU, where sync/round.h
+// counts on the system's. What it needs holds even so: every store that clears a stage or a mailbox
+// has system scope itself, so it is in memory when its kernel has ended.
+R4D_FN void await_predecessor() {}
+R4D_FN void admit_successor() {}
+
+// Without the address space, an access would also have to allow for shared memory and scratch.
+template <class T>
+R4D_FN auto global(T* pointer) {
+  return (__attribute__((address_space(1))) T*)pointer;
+}
+
+// What moves a `T` in one instruction. A class cannot be copied between address spaces.
+template <u32 kBytes>
+using Bits = u32 __attribute__((ext_vector_type(kBytes / 4)));
+template <class T>
+R4D_FN auto bits_of(T value) {
+  if constexpr (__is_class(T)) {
+    static_assert(alignof(T) >= sizeof(T));
+    return bit_cast<Bits<sizeof(T)>>(value);
+  } else {
+    return value;
+  }
+}
+
+template <class T>
+R4D_FN T load_local(const T* from) {
+  const auto bits = *global(reinterpret_cast<const decltype(bits_of(*from))*>(from));
+  return bit_cast<T>(bits);
+}
+template <class T>
+R4D_FN void store_local(T* to, T value) {
+  *global(reinterpret_cast<decltype(bits_of(value))*>(to)) = bits_of(value);
+}
+
+constexpr int kSystem = __HIP_MEMORY_SCOPE_SYSTEM;
+
+R4D_FN u64 load_relaxed(const u64* from) {
+  return __hip_atomic_load(global(from), __ATOMIC_RELAXED, kSystem);
+}
+R4D_FN u64 load_acquire(const u64* from) {
+  return __hip_atomic_load(global(from), __ATOMIC_ACQUIRE, kSystem);
+}
+R4D_FN u64 load_at_start(const u64* from) { return load_relaxed(from); }
+R4D_FN void store_relaxed(u64* to, u64 value) {
+  __hip_atomic_store(global(to), value, __ATOMIC_RELAXED, kSystem);
+}
+R4D_FN void fence() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
+  drain();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
+}
+R4D_FN void fence_and_store(u64* to, u64 value) {
+  fence();
+  store_relaxed(to, value);
+}
+R4D_FN u8 load_relaxed(const u8* from) {
+  return __hip_atomic_load(global(from), __ATOMIC_RELAXED, kSystem);
+}
+R4D_FN void store_relaxed(u8* to, u8 value) {
+  __hip_atomic_store(global(to), value, __ATOMIC_RELAXED, kSystem);
+}
+
+// There are no 16-byte atomics. A volatile access passes the same caches as one at system scope.
+R4D_FN Pack load_relaxed(const Pack* from) {
+  const Bits<16> bits = *global(reinterpret_cast<const volatile Bits<16>*>(from));
+  return bit_cast<Pack>(bits);
+}
+R4D_FN void store_relaxed(Pack* to, Pack pack) {
+  *global(reinterpret_cast<volatile Bits<16>*>(to)) = bits_of(pack);
+}
+
+// The acquire has emptied the caches, and plain loads, unlike volatile ones, can overlap.
+R4D_FN Pack load_payload(const Pack* from) { return load_local(from); }
+R4D_FN void store_payload(Pack* to, Pack pack) { store_relaxed(to, pack); }
+
+R4D_FN bool claim(u64* word, u64 value) {
+  u64 zero = 0;
+  return __hip_atomic_compare_exchange_strong(global(word), &zero, value, __ATOMIC_RELAXED,
+                                              __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+R4D_FN u32 add_local(u32* word, u32 amount) {
+  return __hip_atomic_fetch_add(global(word), amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+R4D_FN void fence_local() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  drain();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
+}
+
+constexpr u32 kPollsPerLook = 128;
+R4D_FN void relax(u32) { __builtin_amdgcn_s_sleep(1); }
+// The counter's rate differs between cards, so the host passes the nanoseconds in 1024 ticks.
+R4D_FN u64 clock_ns() {
+  return __builtin_readsteadycounter() / 1024 * argument_at<u64>(kClockArgument);
+}
+
+R4D_FN float square_root(float x) { return __builtin_sqrtf(x); }
+
+R4D_FN Floats widen_fp16(u32 pair) {
+  return {float(bit_cast<_Float16>(uint16_t(pair))),
+          float(bit_cast<_Float16>(uint16_t(pair >> 16)))};
+}
+R4D_FN u32 narrow_one_fp16(float wide) {
+  // Otherwise the conversion merges with a multiplication before it, and one rounding is lost.
+  asm("" : "+v"(wide));
+  return wide != wide ? 0x7fff : bit_cast<uint16_t>(_Float16(wide));
+}
+
+}  // namespace r4d
+
+#include "platform/narrow.h"

@@ -1,0 +1,27 @@
+//! The embedded code objects.
+
+use crate::error::{Result, ensure};
+
+include!(concat!(env!("OUT_DIR"), "/hip_code.rs"));
+
+/// Says why a card of this target cannot run this build, if it cannot.
+pub fn runs_on(target: &str) -> Result<()> {
+    ensure!(
+        !TARGETS.is_empty(),
+        Unsupported,
+        "this r4d.so was built without clang: it has no HIP kernels"
+    );
+    ensure!(
+        TARGETS.contains(&target),
+        Unsupported,
+        "this r4d.so has no code for {target}; it was built for {}",
+        TARGETS.join(", ")
+    );
+    Ok(())
+}
+
+/// `None` for a kernel file that has no AMD form.
+pub fn image(file: &str, target: &str) -> Option<&'static [u8]> {
+    let found = IMAGES.iter().find(|(name, _)| name.split_once('.') == Some((file, target)));
+    found.map(|(_, image)| &image.0)
+}

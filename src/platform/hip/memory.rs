@@ -1,0 +1,133 @@
+//! Coherent device memory, pinned memory and IPC mappings that release themselves.
+//!
+//! Ordinary device memory is coherent only once the host has synchronised, and Radeon cards have no
+//! instruction that would make it so sooner. Peers therefore never touch it.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use bytemuck::Zeroable;
+
+use super::api::{self, hipDeviceMallocFinegrained, hipDeviceMallocUncached};
+use super::runtime::{call, enter};
+use crate::error::{Error, Result, error};
+use crate::platform::facts::Facts;
+use crate::platform::{Memory, Ticket};
+
+/// The best first.
+const COHERENT: [u32; 2] = [hipDeviceMallocUncached, hipDeviceMallocFinegrained];
+
+pub struct Held {
+    device: i32,
+    address: u64,
+    release: unsafe fn(*mut c_void) -> Result<()>,
+}
+
+impl Held {
+    fn new(
+        device: i32,
+        acquire: impl FnOnce(&mut *mut c_void) -> Result<()>,
+        release: unsafe fn(*mut c_void) -> Result<()>,
+    ) -> Result<Self> {
+        let (_entered, mut start) = (enter(device)?, ptr::null_mut());
+        acquire(&mut start)?;
+        Ok(Self { device, address: start as u64, release })
+    }
+
+    pub fn coherent(device: i32, bytes: u64) -> Result<Self> {
+        let with = |flags| {
+            Self::new(
+                device,
+                // SAFETY: the pointer is to a local.
+                |start| unsafe { call!(hipExtMallocWithFlags(start, bytes as usize, flags)) },
+                // SAFETY: it came from there.
+                |start| unsafe { call!(hipFree(start)) },
+            )
+        };
+        with(COHERENT[0]).or_else(|_| with(COHERENT[1]))
+    }
+
+    pub fn pinned(device: i32, bytes: u64) -> Result<Self> {
+        let flags =
+            api::hipHostMallocPortable | api::hipHostMallocMapped | api::hipHostMallocCoherent;
+        let held = Self::new(
+            device,
+            // SAFETY: the pointer is to a local.
+            |start| unsafe { call!(hipHostMalloc(start, bytes as usize, flags)) },
+            // SAFETY: it came from there.
+            |start| unsafe { call!(hipHostFree(start)) },
+        )?;
+        // SAFETY: these are the bytes of host memory that the runtime gave.
+        unsafe { ptr::write_bytes(held.address as *mut u8, 0, bytes as usize) };
+        Ok(held)
+    }
+
+    pub fn import(device: i32, ticket: &Ticket) -> Result<Self> {
+        let handle = api::hipIpcMemHandle_t { reserved: bytemuck::cast(*ticket) };
+        let flags = api::hipIpcMemLazyEnablePeerAccess;
+        Self::new(
+            device,
+            // SAFETY: the runtime checks the handle, and the pointer is to a local.
+            |start| unsafe { call!(hipIpcOpenMemHandle(start, handle, flags)) },
+            // SAFETY: it came from there.
+            |start| unsafe { call!(hipIpcCloseMemHandle(start)) },
+        )
+        .map_err(with_ipc_remedy)
+    }
+}
+
+impl Memory for Held {
+    fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // SAFETY: we own the address, and release it the way it came.
+        let _ = enter(self.device).map(|_entered| unsafe { (self.release)(self.address as _) });
+    }
+}
+
+fn with_ipc_remedy(cause: Error) -> Error {
+    error!(System, "{cause}; some kernel drivers need HSA_ENABLE_IPC_MODE_LEGACY=0")
+}
+
+/// The ticket of the allocation that starts at `address`.
+pub fn ticket(device: i32, address: u64) -> Result<Ticket> {
+    let (_entered, mut handle) = (enter(device)?, api::hipIpcMemHandle_t { reserved: [0; 64] });
+    // SAFETY: the runtime checks the address, and the pointer is to a local.
+    unsafe { call!(hipIpcGetMemHandle(&mut handle, address as _)) }.map_err(with_ipc_remedy)?;
+    Ok(bytemuck::cast(handle.reserved))
+}
+
+/// Some releases refuse an address that they have never seen, and others call it unregistered.
+fn attributes(address: u64) -> Result<api::hipPointerAttribute_t> {
+    let mut about = api::hipPointerAttribute_t::zeroed();
+    // SAFETY: the address is only looked up, and the other pointer is to a local.
+    unsafe {
+        call!(or api::hipErrorInvalidValue, hipPointerGetAttributes(&mut about, address as _))
+    }?;
+    Ok(about)
+}
+
+/// Whether this process allocated `address` as one of the coherent kinds of device memory.
+pub fn is_coherent(address: u64) -> bool {
+    attributes(address).is_ok_and(|about| {
+        about.r#type == api::hipMemoryTypeDevice && COHERENT.contains(&about.allocationFlags)
+    })
+}
+
+#[inline]
+pub fn facts(address: u64) -> Result<Facts> {
+    let about = attributes(address)?;
+    let is_known = about.r#type != api::hipMemoryTypeUnregistered;
+    let (mut start, mut bytes) = (address as *mut c_void, 0);
+    if is_known {
+        // SAFETY: likewise. `hipPointerGetAttribute` would cut the size to 32 bits. Memory that has
+        // no range counts as empty, so an array's last byte is then looked up too.
+        let _ = unsafe { call!(hipMemGetAddressRange(&mut start, &mut bytes, address as _)) };
+    }
+    let device = (about.r#type == api::hipMemoryTypeDevice).then_some(about.device);
+    Ok(Facts { is_known, device, start: start as u64, bytes: bytes as u64 })
+}

@@ -1,0 +1,20 @@
+//! The kernels for the CPU, from the C++ compiler.
+
+use std::path::PathBuf;
+
+pub fn build(sources: &[PathBuf]) {
+    cc::Build::new()
+        .cpp(true)
+        .std("c++17")
+        .opt_level(3)
+        .debug(false)
+        .include("kernels")
+        .flags(["-xc++", "-ffp-contract=off", "-fno-fast-math"])
+        .flags(["-fno-exceptions", "-fno-rtti", "-fvisibility=hidden"])
+        .cpp_link_stdlib(None)
+        // Entries register themselves, so nothing refers to their object files.
+        .link_lib_modifier("+whole-archive")
+        .files(sources)
+        .file("kernels/platform/host.cpp")
+        .compile("r4d_host_kernels");
+}
