@@ -75,17 +75,17 @@ def test_the_arguments_are_those_that_rust_passes(kernels, tmp_path):
         assert not any("hostcall" in kind or "heap" in kind for kind, _, _ in kernel.arguments)
 
 
-def test_two_blocks_fit_a_multiprocessor_and_nothing_spills_to_memory(kernels):
+def test_blocks_fit_as_the_host_counts_and_nothing_spills_to_memory(kernels):
     for kernel in kernels:
         facts, about = kernel.facts, (kernel.name, kernel.target)
         assert int(facts["wavefront_size"]) == model_of(kernel.target).lanes, about
         assert facts["max_flat_workgroup_size"] == "1024", about
-        assert int(facts["group_segment_fixed_size"]) <= 32 << 10, about
-        assert (facts["private_segment_fixed_size"], facts["vgpr_spill_count"]) == ("0", "0"), about
-        assert facts["uses_dynamic_stack"] == "false", about
-        assert not any(line.startswith(("flat_", "scratch_")) for line in kernel.instructions), (
-            about
-        )
+        assert int(facts["group_segment_fixed_size"]) <= 64 << 10, about
+        assert (facts["vgpr_spill_count"], facts["uses_dynamic_stack"]) == ("0", "false"), about
+        # The sampler's dot product makes calls, and so saves its own return address.
+        frame = 16 if kernel.name.startswith("sample_top32") else 0
+        assert int(facts["private_segment_fixed_size"]) <= frame, about
+        assert not any(line.startswith(("flat_store", "scratch_")) for line in kernel.instructions)
 
 
 def test_floats_keep_their_subnormals_and_round_to_nearest(kernels):

@@ -167,7 +167,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* about, int device) {
   strcpy(about->name, "Double");
   strcpy(about->gcnArchName, cards()[device].c_str());
   about->integrated = cards()[device] == "gfx1036";
-  about->multiProcessorCount = 32;
+  about->multiProcessorCount = cards()[device].rfind("gfx9", 0) == 0 ? 64 : 32;
   about->pciBusID = 3 + device;
   return hipSuccess;
 }

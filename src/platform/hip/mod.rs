@@ -95,9 +95,9 @@ impl Device for Gpu {
         FIRST_ID + self.card.ordinal as u64
     }
 
-    /// Kernels are built so that a block of twice the usual size fits on a multiprocessor.
+    /// A kernel may take all of a compute unit's shared memory. Radeon cards count units in pairs.
     fn resident_blocks(&self) -> u32 {
-        2 * self.card.multiprocessors
+        self.card.multiprocessors * if self.card.target.starts_with("gfx9") { 1 } else { 2 }
     }
 
     fn allocate(&self, bytes: u64) -> Result<(Box<dyn Memory>, Ticket)> {
