@@ -19,20 +19,36 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 # A wrong kernel then fails its test instead of holding a GPU for ten minutes.
 os.environ["R4D_TIMEOUT_MS"] = "20000"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+_NAMED_PLATFORM = os.environ.get("R4D_PLATFORM", "")
 for _name in ("R4D_PLATFORM", "R4D_DISABLE", "R4D_LOG", "R4D_TUNING"):
     os.environ.pop(_name, None)
 multiprocessing.set_forkserver_preload(["numpy", "pytest", "r4d"])
 
 
 @functools.cache
+def gpu_platform():
+    """`cuda` or `hip`, or None without a GPU."""
+    ask = (
+        "from r4d._tools.device import gpu_count, hip_runtime\n"
+        "if gpu_count(): print('hip' if hip_runtime() else 'cuda')"
+    )
+    named = {**os.environ, "R4D_PLATFORM": _NAMED_PLATFORM}
+    return subprocess.check_output([sys.executable, "-c", ask], env=named, text=True).strip() or None
+
+
 def has_gpu():
-    ask = "from r4d._tools.device import gpu_count; print(gpu_count())"
-    return int(subprocess.check_output([sys.executable, "-c", ask])) > 0
+    return gpu_platform() is not None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "nvidia: needs a GPU of NVIDIA's")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("nvidia") and gpu_platform() != "cuda":
+        pytest.skip("needs a GPU of NVIDIA's")
 
 
 @dataclass
@@ -42,6 +58,8 @@ class Place:
 
     def run(self, body, world, *arguments, **environment):
         where = {"on_gpu": self.on_gpu, "threads": self.threads}
+        if self.on_gpu:
+            environment.setdefault("R4D_PLATFORM", gpu_platform())
         return run_ranks(body, world, *arguments, **where, environment=environment)
 
 
@@ -80,6 +98,11 @@ def gpu():
 @pytest.fixture
 def gpu_present():
     return has_gpu()
+
+
+@pytest.fixture
+def vendor():
+    return gpu_platform()
 
 
 @pytest.fixture

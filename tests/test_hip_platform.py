@@ -86,7 +86,8 @@ def communicator_path(me):
     rig = comm_rig.Rig(me, 256 * KIB)
     for op in "allreduce", "reduce_scatter", "all_gather", "broadcast":
         case = Case(op, "bf16", 3001)
-        for kernel in comm_rig.ROWS[op]:
+        rows = [row for row in r4d.kernels() if row["op"] == op and row["family"] != "oneshot"]
+        for kernel in [row["name"] for row in rows]:
             if "multimem" in kernel:
                 with pytest.raises(r4d.Unsupported, match="no AMD form"):
                     rig.check(case, kernel)
@@ -132,7 +133,7 @@ def test_the_threads_device_is_left_as_it_was(run):
     run(on_another_device, 2)
 
 
-def host_memory(me, threads):
+def host_memory(me):
     """Whether zero copy is offered, for the host's ordinary memory and for its uncached memory."""
     rig, offered = comm_rig.Rig(me, 64 * KIB), []
     for flags in 0, UNCACHED:
@@ -150,7 +151,7 @@ def host_memory(me, threads):
 @pytest.mark.parametrize("threads", [False, True])
 def test_peers_never_touch_ordinary_memory(run, targets, threads):
     cards = {"DOUBLE_CARDS": targets[0]} if threads else {}
-    assert run(host_memory, 2, threads, threads=threads, **cards) == [[False, True]] * 2
+    assert run(host_memory, 2, threads=threads, **cards) == [[False, True]] * 2
 
 
 def adoption(me):

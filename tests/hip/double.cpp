@@ -141,7 +141,8 @@ hipError_t hipRuntimeGetVersion(int* version) {
   *version = has_quirk("release-8") ? 80000000 : HIP_VERSION;
   return hipSuccess;
 }
-const char* hipGetErrorString(hipError_t) { return "the double refuses"; }
+const char* hipGetErrorString(hipError_t code) {
+ return code == hipErrorOutOfMemory ? "out of memory" : "the double refuses"; }
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
 hipError_t hipGetDeviceCount(int* count) {
@@ -167,6 +168,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* about, int device) {
   strcpy(about->name, "Double");
   strcpy(about->gcnArchName, cards()[device].c_str());
   about->integrated = cards()[device] == "gfx1036";
+  // The CPU runs blocks in order, and so needs all ranks to launch as many.
   about->multiProcessorCount = cards()[device].rfind("gfx9", 0) == 0 ? 64 : 32;
   about->pciBusID = 3 + device;
   return hipSuccess;
