@@ -16,7 +16,7 @@ BENCHES := $(patsubst benches/%.cu,build/bench_%,$(wildcard benches/*.cu))
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
 	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h)
 
-.PHONY: library demo test bench prebuilt lint format headers clean
+.PHONY: library demo test qualify-amd bench prebuilt lint format headers clean
 .DELETE_ON_ERROR:
 
 library: $(NEEDS_NVCC)
@@ -31,6 +31,15 @@ demo: library
 test: prebuilt $(VENV)/test
 	cargo test --release --locked --workspace
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
+
+# Every GPU test, on AMD cards. Without a usable one it fails, where pytest alone would skip.
+qualify-amd: export R4D_REQUIRE = hip
+qualify-amd: export R4D_PLATFORM = hip
+qualify-amd: library $(VENV)/test
+	PYTHONPATH=python $(VENV)/bin/python -c 'import r4d, sys; \
+		r4d.select("allreduce", world_size=2) or sys.exit(r4d.selections()[-1]["reason"])'
+	PYTHONPATH=python $(VENV)/bin/python -m r4d doctor
+	$(VENV)/bin/pytest -m 'gpu and not nvidia' $(PYTEST_FLAGS)
 
 bench: prebuilt $(NCCL)
 	LD_LIBRARY_PATH="$(abspath $(dir $(NCCL))):$$LD_LIBRARY_PATH" benches/run

@@ -9,8 +9,8 @@
 //   none after it returns, except that a kernel uses its arrays until it has run.
 // - A struct opens with its size, since later releases may add fields at its end. Set it when you
 //   make one.
-// - A stream is a cudaStream_t or CUstream of the rank's device, or null for the default one. The
-//   CPU platform ignores it. r4d leaves the thread's current device as it found it.
+// - A stream is a cudaStream_t, CUstream or hipStream_t of the rank's device, or null for the
+//   default one. The CPU platform ignores it. r4d leaves the thread's current device as it found it.
 // - Loading the library touches no driver, so a host may still fork.
 
 #ifndef R4D_H
@@ -111,7 +111,8 @@ typedef struct r4d_config {
   uint64_t struct_size;
   int64_t rank;
   int64_t world_size;
-  // "cpu", "cuda:N", or by default "cuda": the thread's current GPU.
+  // "cpu", "cuda:N", or by default "cuda": the thread's current GPU. As in PyTorch, "cuda" also
+  // means AMD's GPUs where the host uses those; "hip" and "hip:N" always do.
   const char *device;
   // Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
   uint64_t max_bytes;

@@ -1,5 +1,6 @@
 """A communicator with guarded arrays, which checks each call against the reference."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from guarded import Guarded
 KIB, MIB = 1 << 10, 1 << 20
 ROWS = {}
 for _row in r4d.kernels():
+    if _row["family"] == "multimem" and os.environ.get("R4D_PLATFORM") == "hip":
+        continue
     if _row["family"] != "oneshot" and "[rows" not in _row["shape"]:
         ROWS.setdefault(_row["op"], []).append(_row["name"])
 INEXACT = ["allreduce_multimem", "reduce_scatter_multimem"]

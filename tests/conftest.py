@@ -33,7 +33,9 @@ def gpu_platform():
         "if gpu_count(): print('hip' if hip_runtime() else 'cuda')"
     )
     named = {**os.environ, "R4D_PLATFORM": _NAMED_PLATFORM}
-    return subprocess.check_output([sys.executable, "-c", ask], env=named, text=True).strip() or None
+    return (
+        subprocess.check_output([sys.executable, "-c", ask], env=named, text=True).strip() or None
+    )
 
 
 def has_gpu():

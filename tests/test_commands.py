@@ -14,8 +14,8 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 
 
 @devices
-def test_doctor(device):
-    platform = {"R4D_PLATFORM": "host" if device == "cpu" else "cuda"}
+def test_doctor(device, vendor):
+    platform = {"R4D_PLATFORM": "host" if device == "cpu" else vendor}
     report = json.loads(output(*R4D, "doctor", "--json", **platform))
     assert (report["version"], report["environment"]["R4D_PLATFORM"]) == (
         r4d.__version__,
@@ -28,7 +28,7 @@ def test_doctor(device):
     }
     assert bare == {2: "ar_oneshot_2rank_exact", 3: "ar_oneshot_3rank_exact"}
     if device == "cuda":
-        assert report["platforms"]["cuda"]["devices"][0]["links"][0] == "shared"
+        assert report["platforms"][vendor]["devices"][0]["links"][0] == "shared"
     assert re.search(r"allreduce +16 KiB +ranks .* allreduce_", output(*R4D, "doctor", **platform))
 
 

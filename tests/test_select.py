@@ -103,6 +103,7 @@ def test_the_cpu_platform_never_serves_unasked(monkeypatch, gpu_present):
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 def test_select_starts_the_driver_but_makes_no_context(monkeypatch):
     monkeypatch.delenv("R4D_PLATFORM")
     script = f"""

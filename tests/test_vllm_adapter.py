@@ -92,6 +92,7 @@ def test_an_unknown_element_type_does_not_compile(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.nvidia
 @pytest.mark.parametrize("world", [2, 3])
 def test_the_example_beside_nccl(world):
     nccl = {

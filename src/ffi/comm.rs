@@ -32,7 +32,8 @@ pub struct r4d_config {
     pub struct_size: u64,
     pub rank: i64,
     pub world_size: i64,
-    /// "cpu", "cuda:N", or by default "cuda": the thread's current GPU.
+    /// "cpu", "cuda:N", or by default "cuda": the thread's current GPU. As in PyTorch, "cuda" also
+    /// means AMD's GPUs where the host uses those; "hip" and "hip:N" always do.
     pub device: *const c_char,
     /// Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
     pub max_bytes: u64,

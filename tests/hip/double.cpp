@@ -142,7 +142,8 @@ hipError_t hipRuntimeGetVersion(int* version) {
   return hipSuccess;
 }
 const char* hipGetErrorString(hipError_t code) {
- return code == hipErrorOutOfMemory ? "out of memory" : "the double refuses"; }
+  return code == hipErrorOutOfMemory ? "out of memory" : "the double refuses";
+}
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 
 hipError_t hipGetDeviceCount(int* count) {
