@@ -17,7 +17,7 @@ def test_the_kernel_table_is_the_librarys(root):
 
 
 def test_every_variable_is_on_one_page(root):
-    sources = [root / "src/settings.rs", root / "build.rs", *root.glob("build_*/*.rs")]
+    sources = [root / "src/settings.rs", root / "build.rs", *root.glob("toolchains/*.rs")]
     read = {name for path in sources for name in re.findall(r'"(R4D_\w+)"', path.read_text())}
     assert read == set(re.findall(r"`(R4D_\w+)`", (root / "docs/settings.md").read_text()))
 
