@@ -121,7 +121,7 @@ def live(me, trial):
 
 
 def run_rank(rank, trial, parent):
-    os.environ["R4D_PLATFORM"] = "cuda" if trial.on_gpu else "host"
+    os.environ["R4D_PLATFORM"] = "gpu" if trial.on_gpu else "host"
     try:
         device = Gpu(rank % gpu_count()) if trial.on_gpu else Cpu()
         parent.send(live(Member(rank, trial.world, device, parent), trial))

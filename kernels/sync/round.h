@@ -7,6 +7,7 @@
 // and all its clearing done.
 //
 // Greetings need no fence of their own, since the end of a kernel is one, at system scope.
+// (platform/hip.h says why they need none there either.)
 //
 // Call numbers may wrap. Only the greetings hold them, and those are rewritten in every launch, so
 // none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.

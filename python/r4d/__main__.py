@@ -1,6 +1,7 @@
 """`python -m r4d`."""
 
 import argparse
+import os
 import sys
 
 from . import Error, __version__
@@ -23,6 +24,9 @@ def main() -> None:
         sys.exit(f"r4d: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        # An ordinary exit would try to flush again.
+        os._exit(141)
 
 
 if __name__ == "__main__":
