@@ -29,7 +29,8 @@ demo: library
 	PYTHONPATH=python $(PYTHON) -m r4d demo
 
 test: prebuilt $(VENV)/test
-	cargo test --release --locked --workspace
+	cargo test --release --locked
+	cargo test --locked --package r4d-headers
 	$(VENV)/bin/pytest $(PYTEST_FLAGS)
 
 # Every GPU test, on AMD cards. Without a usable one it fails, where pytest alone would skip.
@@ -70,7 +71,7 @@ format: $(VENV)/lint
 
 # A package of its own, since the library cannot build from a stale kernels/abi.h.
 headers:
-	R4D_WRITE_HEADERS=1 cargo test --release --locked --package r4d-headers
+	R4D_WRITE_HEADERS=1 cargo test --locked --package r4d-headers
 
 clean:
 	rm -rf build dist $(TARGET) python/r4d/r4d.so

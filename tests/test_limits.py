@@ -119,7 +119,7 @@ def long_array(me):
     mapper, piece = ctypes.CDLL(None).mmap, 4 * MIB
     mapper.restype = ctypes.c_int64
     mapper.argtypes = [ctypes.c_int64] * 6
-    start, zeros = me.device.allocate(LONG + piece), os.memfd_create("zeros")
+    start, zeros = me.device.allocate(LONG + piece), ctypes.CDLL(None).memfd_create(b"zeros", 0)
     os.ftruncate(zeros, piece)
     fixed = 0x10 | mmap.MAP_SHARED | mmap.MAP_POPULATE
     for at in range(piece, 2**32 - piece, piece):

@@ -1,6 +1,7 @@
 """Set-up that goes wrong at any step gives a clear error in bounded time, and leaves nothing."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -132,7 +133,7 @@ def test_writes_that_vanish_in_one_direction_make_all_ranks_decline():
     def disconnect(_, packet, descriptors):
         seen.extend(descriptors)
         if descriptors and len(seen) == 2:
-            decoy = os.memfd_create("decoy")
+            decoy = ctypes.CDLL(None).memfd_create(b"decoy", 0)
             os.ftruncate(decoy, os.fstat(descriptors[0]).st_size)
             os.dup2(decoy, descriptors[0])
             os.close(decoy)
