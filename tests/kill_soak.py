@@ -40,8 +40,9 @@ class Trial:
         self.name, self.is_bare = str(uuid.uuid4()), self.seed % 3 == 2
         self.world = dice.choice([2, 3] if self.is_bare else [2, 3, 4])
         self.victim = dice.randrange(self.world)
-        # Short lives are likelier, so that some end within a communicator's creation.
-        self.lifetime = (1.0 if self.on_gpu else 0.1) * dice.random() ** 3
+        # Short lives are likelier, so that some end within a communicator's creation. That
+        # takes much longer where processes take turns on one GPU.
+        self.lifetime = 3 * dice.random() if self.on_gpu else 0.1 * dice.random() ** 3
 
 
 @dataclass
