@@ -79,6 +79,8 @@ class Soak {
         jobs_(static_cast<Job*>(me.allocate(kBatches * kJobs * sizeof(Job)))) {
     arenas_[0] = me.allocate(4 * kArenaWords);
     R4D(r4d_comm_alloc(comm_, 4 * kArenaWords, &arenas_[1], &buffer_));
+    CUDA(cudaDeviceGetAttribute(&most_shared_, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+    CUDA(cudaFuncSetAttribute(dawdle, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_));
     if (me.world <= 3) bare_.emplace(me);
   }
 
@@ -174,7 +176,8 @@ class Soak {
     produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
     for (size_t k = 0; k < batch.calls.size(); ++k) {
       const Job& job = batch.calls[k];
-      if (batch.dawdles[k]) dawdle<<<1, 1, 0, me_.stream>>>(tally_, k * kMostRanks + me_.rank);
+      if (batch.dawdles[k])
+        dawdle<<<1, 1, k % 2 * most_shared_, me_.stream>>>(tally_, k * kMostRanks + me_.rank);
       const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
       if (Reducing* function = kRows[job.row].function) {
         const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
@@ -265,6 +268,7 @@ class Soak {
   // Ordinary, then shared.
   void* arenas_[2];
   r4d_buffer* buffer_;
+  int most_shared_;
   void *const zeros_ = me_.allocate(4 * kNormWords), *const unchecked_ = me_.allocate(
                                                          4 * (kMostWords + kNormWords));
   std::optional<BareHost> bare_;

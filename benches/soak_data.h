@@ -113,6 +113,7 @@ __global__ void inspect(const Job* jobs, Tally* tally, int rank, int world) {
 }
 
 // Mostly a few microseconds, at times tens, and rarely so long that the peers' waits look around.
+// The soak also starts it with all of a multiprocessor's shared memory, as a matrix product might.
 __global__ void dawdle(const Tally* tally, Word place) {
   const Word dice = mix(tally->round, place);
   const Word most = dice % 16384 == 0 ? 1 << 23 : dice % 64 == 0 ? 1 << 17 : 1 << 12;

@@ -44,6 +44,7 @@ impl<const W: usize> Found<W> {
             watcher: self.flags[0].watcher().expect("own flags have a watcher"),
             rank: self.rank,
             inboxes: &self.inboxes,
+            sharers: W as u32,
             multicast: 0,
             seq: self.seq.address,
             stage_bytes: STAGE_BYTES,

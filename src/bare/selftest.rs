@@ -46,6 +46,7 @@ fn run(device: &'static dyn Device) -> Result<&'static Program> {
         watcher: &watcher,
         rank: 0,
         inboxes,
+        sharers: 1,
         multicast: 0,
         seq,
         stage_bytes: ROOM,

@@ -221,6 +221,8 @@ fn create(
     });
     let multimem = multicast.as_ref().map(drop).map_err(ToString::to_string);
     let (multicast, multicast_mapping) = multicast.unwrap_or((0, None));
+    let sharers =
+        |one: &Abilities| everyone.iter().filter(|peer| peer.uuid == one.uuid).count() as u32;
     let mut communicator = Communicator {
         rank,
         exact,
@@ -228,6 +230,7 @@ fn create(
         layout,
         program,
         inboxes: workspace.pieces.iter().map(|&piece| layout.inbox(piece)).collect(),
+        sharers: everyone.iter().map(sharers).max().expect("there is a rank"),
         multicast,
         setting: Setting { costs, stage_bytes: layout.stage_bytes, multimem },
         peers: Mutex::new(peers),

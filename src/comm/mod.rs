@@ -47,6 +47,8 @@ pub struct Communicator {
     layout: Layout,
     program: &'static Program,
     inboxes: Vec<Inbox>,
+    /// The most ranks on one device.
+    sharers: u32,
     /// The workspace as a multicast address, or 0.
     multicast: u64,
     setting: Setting,
@@ -147,6 +149,7 @@ impl Communicator {
             watcher: &self.watcher,
             rank: self.rank,
             inboxes: &self.inboxes,
+            sharers: self.sharers,
             multicast: if self.multicast == 0 { 0 } else { self.multicast + Layout::CONTROL },
             seq: self.workspace.start + Layout::SEQ,
             stage_bytes: self.layout.stage_bytes,

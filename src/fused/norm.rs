@@ -43,7 +43,6 @@ impl RmsNorm {
         let terms = [self.cols, eps.to_bits().into(), form[0], form[1]];
         let call =
             Call { is_unusual, ..Call::new(Algorithm::AllreduceRmsnorm, self.dtype, 0, 0, 0) };
-        let (device, world) = (group.program.device(), group.world());
         // SAFETY: the rows of each piece lie in the arrays, and fit a stage.
         unsafe {
             group.launch_rows(&call, &terms, self.rows, row_bytes, stream, |launch, first, rows| {
@@ -62,7 +61,7 @@ impl RmsNorm {
                     // Adding -0.0 changes no weight.
                     weight_offset: if self.unit_offset { 1.0 } else { -0.0 },
                 };
-                Plan::by_rows(device, world, rows, row_packs)
+                Plan::by_rows(group, rows, row_packs)
             })
         }
     }

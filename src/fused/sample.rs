@@ -72,9 +72,8 @@ impl Sample {
     /// # Safety
     /// As for [`Group::launch`]; `tally` is this rank's own `Tally`.
     pub unsafe fn launch(&self, group: &Group, tally: u64, stream: Stream) -> Result<()> {
-        let (device, world) = (group.program.device(), group.world());
         self.check_numbers()?;
-        self.check_arrays(device, stream)?;
+        self.check_arrays(group.program.device(), stream)?;
         let temperature = self.temperature as f32;
         let terms = [temperature.to_bits().into(), self.step, self.bias.is_some().into()];
         let call = Call::new(Algorithm::SampleTop32, self.dtype, 0, 0, 0);
@@ -99,7 +98,7 @@ impl Sample {
                     width: self.width as u32,
                     markov: self.bias.map_or_else(Markov::default, |bias| bias.starting_at(first)),
                 };
-                Plan::by_tiles_of_rows(device, world, rows, self.width)
+                Plan::by_tiles_of_rows(group, rows, self.width)
             })
         }
     }

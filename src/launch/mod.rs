@@ -33,6 +33,8 @@ pub struct Group<'a> {
     pub watcher: &'a Watcher,
     pub rank: u32,
     pub inboxes: &'a [Inbox],
+    /// The most ranks that may be on one device; alike on all.
+    pub sharers: u32,
     /// This rank's `Inbox::control` as a multicast address, or 0.
     pub multicast: u64,
     pub seq: u64,
@@ -94,7 +96,6 @@ impl Group<'_> {
     /// # Safety
     /// The group's memory and the call's arrays have the sizes given, and outlive the kernel.
     pub unsafe fn launch(&self, call: &Call, stream: Stream) -> Result<()> {
-        let (device, world) = (self.program.device(), self.world());
         let (kernel, mut launch) = self.prepare(call, call.bytes)?;
         let piece = if call.algorithm.protocol() == Protocol::Lamport {
             self.stage_bytes
@@ -105,10 +106,10 @@ impl Group<'_> {
             (launch.input, launch.output) = (call.input + done, call.output + done);
             launch.signature = call.signature(call.bytes - done, self.slot_bytes);
             launch.bytes = piece.min(call.bytes - done);
-            let plan = Plan::new(device, world, call.algorithm, launch.bytes, self.slot_bytes);
+            let plan = Plan::new(self, call.algorithm, launch.bytes);
             (launch.slices, launch.tile_packs) = (plan.slices, plan.tile_packs);
             // SAFETY: the plan fits the slots and stages, and the caller vouches for the rest.
-            unsafe { device.launch(kernel, plan.grid, &launch, stream) }?;
+            unsafe { self.program.device().launch(kernel, plan.grid, &launch, stream) }?;
         }
         // On the CPU the kernels have run by now.
         self.watcher.check()
