@@ -1,5 +1,5 @@
 // On a shared GPU, a late rank must still be able to run its host's kernels while its peers wait in
-// a full-size collective. This counts the times that it could not.
+// a full-size collective. This fails if it cannot.
 #include <string>
 
 #include "ranks.h"
@@ -36,8 +36,10 @@ int stalls(const Rank& me, void* data, int shared_bytes) {
 }
 
 int main(int argc, char** argv) {
+  int* stalled = static_cast<int*>(
+      mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
   for (int world : worlds(argc, argv, {2, 3, 4}, kMostRanks)) {
-    run_ranks(world, [](const Rank& me) {
+    run_ranks(world, [&](const Rank& me) {
       int most;
       CUDA(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
       CUDA(cudaFuncSetAttribute(hosts_own, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
@@ -45,7 +47,8 @@ int main(int argc, char** argv) {
       // Loading a kernel may wait for the device.
       hosts_own<<<1, 1, 0, me.stream>>>();
       CUDA(cudaStreamSynchronize(me.stream));
-      if (stalls(me, data, 0) + stalls(me, data, most) && me.rank == 0) puts("STALLED");
+      if (stalls(me, data, 0) + stalls(me, data, most) && me.rank == 0) *stalled = 1;
     });
   }
+  if (*stalled) fail("a late rank", "STALLED");
 }
