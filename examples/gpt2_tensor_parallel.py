@@ -72,14 +72,10 @@ def load(name: str | None) -> Any:
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(initializer_range=0.06)).eval()
 
 
-@torch.no_grad()
 def decode(model: Any, prompt: list[int], count: int) -> list[int]:
-    ids, cache, tokens = torch.tensor([prompt], device=model.device), None, []
-    for _ in range(count):
-        step = model(ids, past_key_values=cache, use_cache=True)
-        ids, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
-        tokens.append(ids)
-    return list(torch.cat(tokens).flatten().tolist())
+    ids = torch.tensor([prompt], device=model.device)
+    whole = model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+    return list(whole[0, len(prompt) :].tolist())
 
 
 def by_torch(x: Tensor) -> Tensor:
