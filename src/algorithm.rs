@@ -14,6 +14,11 @@ pub const MAX_BARE_NORM_ROWS: u64 = 512;
 /// Token ids are `int32_t`.
 pub const MAX_TOKENS: u64 = i32::MAX as u64;
 
+/// `select` and the call itself must draw this line alike.
+pub fn can_normalise(cols: u64) -> bool {
+    (8..=MAX_NORM_COLS).contains(&cols) && cols.is_multiple_of(8)
+}
+
 /// A collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -1,25 +1,10 @@
 """Building and running C++ hosts."""
 
-import os
 import re
-import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from programs import output
+
 CXX = ["c++", "-std=c++17", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread"]
-
-
-def attempt(*command, cwd=None, **environment):
-    environment = {**os.environ, **environment}
-    return subprocess.run(
-        command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=180
-    )
-
-
-def output(*command, **options):
-    done = attempt(*command, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def check_vllm_host(program, world, device, fallback, types, **environment):

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from programs import output
+from programs import ROOT, output
 
-ROOT = Path(__file__).parent.parent
 FETCHED = ROOT / ".tools/hip"
 
 

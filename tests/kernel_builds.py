@@ -1,6 +1,6 @@
 """Test builds of the kernel source."""
 
-from cpp_rig import ROOT, output
+from programs import ROOT, output
 
 KERNELS = sorted(path.stem for path in (ROOT / "kernels").glob("*.cu"))
 FLAGS = ["-std=c++17", "-ffp-contract=off"]

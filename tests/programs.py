@@ -2,15 +2,23 @@
 
 import os
 import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
 
 
-def finish(*command, status=0, **environment):
-    done = subprocess.run(
-        command, env={**os.environ, **environment}, text=True, capture_output=True
+def attempt(*command, cwd=None, timeout=180, **environment):
+    environment = {**os.environ, **environment}
+    return subprocess.run(
+        command, cwd=cwd, env=environment, text=True, capture_output=True, timeout=timeout
     )
+
+
+def finish(*command, status=0, **options):
+    done = attempt(*command, **options)
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
-def output(*command, **environment):
-    return finish(*command, **environment).stdout
+def output(*command, **options):
+    return finish(*command, **options).stdout

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cpp_rig import ROOT, attempt, output
+from programs import ROOT, attempt, output
 
 HEADER, BASELINE = ROOT / "include/r4d.h", ROOT / "packaging/abi.txt"
 

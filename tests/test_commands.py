@@ -107,7 +107,9 @@ def test_gpt2_decodes_alike_when_split(root, device, ranks):
         device == "cpu"
     )
     example = root / "examples/gpt2_tensor_parallel.py"
-    printed = output(sys.executable, example, "--ranks", str(ranks), "--tokens", "6", *options)
+    printed = output(
+        sys.executable, example, "--ranks", str(ranks), "--tokens", "6", *options, timeout=None
+    )
     assert "every rank's tokens are the unsplit model's" in printed
     assert "{'r4d': 192, 'fallback': 0}" in printed
     assert printed.count("tokens per second") == 2

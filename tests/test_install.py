@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 import r4d
-from cpp_rig import CXX, ROOT, attempt, check_vllm_host, output
+from cpp_rig import CXX, check_vllm_host
+from programs import ROOT, attempt, output
 
 ON_THE_CPU = ("cpu", "the host's loops", ["fp32", "bf16"])
 

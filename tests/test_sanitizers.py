@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from cpp_rig import CXX, ROOT, attempt, check_vllm_host, output
+from cpp_rig import CXX, check_vllm_host
 from kernel_builds import KERNELS, build_kernels
+from programs import ROOT, attempt, output
 
 SANITIZERS = {
     "address": ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"],

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from cpp_rig import ROOT, attempt, output
 from kernel_builds import FLAGS, KERNELS, build_kernels
+from programs import ROOT, attempt, output
 
 SCHEDULES = int(os.environ.get("R4D_TEST_SCHEDULES", 5000))
 PLATFORM = ["-I", ROOT / "tests", '-DR4D_TEST_PLATFORM="scheduler/platform.h"']

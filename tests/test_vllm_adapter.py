@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from cpp_rig import CXX, ROOT, attempt, check_vllm_host, output
+from cpp_rig import CXX, check_vllm_host
+from programs import ROOT, attempt, output
 
 INCLUDE, BUILD = ROOT / "include", ROOT / "build"
 

@@ -29,11 +29,6 @@ class Seat:
             raise InvalidArgument(f"{name} is read-only")
         return array
 
-    def _output(
-        self, x: Any, source: Array, out: Any, shape: tuple[int, ...], stream: int
-    ) -> tuple[Any, int]:
-        return self._result("out", out, x, [source.dtype], shape, stream)
-
     def _result(
         self, name: str, out: Any, like: Any, dtypes: list[str], shape: tuple[int, ...], stream: int
     ) -> tuple[Any, int]:

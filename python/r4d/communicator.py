@@ -130,7 +130,7 @@ class Communicator(Norms, Sampler):
         stream = self._stream(stream)
         source = self._view("x", x, stream)
         code = _reducible(source)
-        out, target = self._output(x, source, out, source.shape, stream)
+        out, target = self._result("out", out, x, [source.dtype], source.shape, stream)
         c.all_reduce[kernel](
             self._handle, source.address, target, source.numel, code, parse_reduce(op), stream
         )
@@ -155,7 +155,7 @@ class Communicator(Norms, Sampler):
                 f"among {self.world_size} ranks"
             )
         shape = (source.shape[0] // self.world_size, *source.shape[1:])
-        out, target = self._output(x, source, out, shape, stream)
+        out, target = self._result("out", out, x, [source.dtype], shape, stream)
         c.reduce_scatter[kernel](
             self._handle, source.address, target, source.numel, code, parse_reduce(op), stream
         )
@@ -168,7 +168,9 @@ class Communicator(Norms, Sampler):
         stream = self._stream(stream)
         source = self._view("x", x, stream)
         rows, *rest = source.shape or (1,)
-        out, target = self._output(x, source, out, (rows * self.world_size, *rest), stream)
+        out, target = self._result(
+            "out", out, x, [source.dtype], (rows * self.world_size, *rest), stream
+        )
         numel, code = source.numel, source.code
         if code is None:
             numel, code = numel * source.itemsize, arrays.U8

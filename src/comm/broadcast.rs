@@ -155,9 +155,8 @@ impl Communicator {
 
     /// Runs the `agree` kernel. A rank that listens waits for it, and learns whether all do.
     fn agree(&self, terms: Terms, stream: Stream) -> Result<bool> {
-        let call = Call { terms, ..Call::new(Algorithm::Agree, Dtype::U8, 0, 0, 0) };
         // SAFETY: it touches only the workspace.
-        unsafe { self.group().launch(&call, stream) }?;
+        unsafe { self.group().launch(&Call::agree(terms), stream) }?;
         if terms.listens == 0 {
             return Ok(false);
         }

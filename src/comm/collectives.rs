@@ -57,15 +57,7 @@ impl Communicator {
             if op == Op::Allreduce { 0 } else { rank * part.bytes },
         )?;
 
-        let query = Query {
-            world,
-            exact: self.exact,
-            dtype,
-            numel: Some(numel),
-            cols: None,
-            reduce,
-            comm: true,
-        };
+        let query = self.query_for(dtype, numel, reduce);
         let algorithm = match request.kernel {
             Some(name) => forced(op, name, &query)?,
             None => select::cheapest(op, &query, &self.setting),

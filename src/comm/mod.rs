@@ -102,18 +102,13 @@ impl Communicator {
     /// The kernel that would serve an input of `numel` elements, or `None` where NCCL or RCCL should
     /// be faster. The answer is alike on all ranks.
     pub fn select(&self, op: Op, dtype: Dtype, numel: u64, reduce: Reduce) -> Option<&'static str> {
-        let query = Query {
-            world: self.world_size().into(),
-            exact: self.exact,
-            dtype,
-            numel: Some(numel),
-            cols: None,
-            reduce,
-            comm: true,
-        };
-        select::select(op.name(), &Ok(query), |_| Ok(self.setting.clone()))
-            .ok()
-            .map(select::Row::name)
+        let query = Ok(self.query_for(dtype, numel, reduce));
+        select::select(op.name(), &query, |_| Ok(self.setting.clone())).ok().map(select::Row::name)
+    }
+
+    fn query_for(&self, dtype: Dtype, numel: u64, reduce: Reduce) -> Query {
+        let (world, exact) = (self.world_size().into(), self.exact);
+        Query { world, exact, dtype, numel: Some(numel), cols: None, reduce, comm: true }
     }
 
     /// A host's question, with this group's own facts in place of those that it leaves out.

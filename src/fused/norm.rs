@@ -1,6 +1,6 @@
 //! All-reduce, residual and RMSNorm.
 
-use crate::algorithm::{Algorithm, MAX_NORM_COLS};
+use crate::algorithm::{Algorithm, MAX_NORM_COLS, can_normalise};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::launch::{Array, Call, Group, Plan};
@@ -70,7 +70,7 @@ impl RmsNorm {
         let &Self { rows, cols, dtype, eps, .. } = self;
         ensure!(dtype.is_half(), Unsupported, "the norm takes bf16 or fp16, not {}", dtype.name());
         ensure!(
-            (8..=MAX_NORM_COLS).contains(&cols) && cols.is_multiple_of(8),
+            can_normalise(cols),
             Unsupported,
             "cols is {cols}; it must be a multiple of 8, from 8 to {MAX_NORM_COLS}"
         );

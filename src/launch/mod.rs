@@ -76,6 +76,10 @@ impl Call<'_> {
         }
     }
 
+    pub fn agree(terms: Terms) -> Self {
+        Self { terms, ..Self::new(Algorithm::Agree, Dtype::U8, 0, 0, 0) }
+    }
+
     /// From the top: 38 bits of length, 6 of algorithm, 4 of dtype, 4 of reduction, and room for the
     /// call number. The length is what `remains`, so that the pieces of a message differ. The slot size
     /// is mixed into it, since bare ranks have not agreed on theirs.
@@ -135,12 +139,7 @@ impl Group<'_> {
             // The ranks must still meet, or one that has rows would pair with our next call.
             let terms = Terms { words: [digest; 5], ..Terms::default() };
             // SAFETY: it touches only the group's memory.
-            return unsafe {
-                self.launch(
-                    &Call { terms, ..Call::new(Algorithm::Agree, Dtype::U8, 0, 0, 0) },
-                    stream,
-                )
-            };
+            return unsafe { self.launch(&Call::agree(terms), stream) };
         }
         let (kernel, mut launch) = self.prepare(call, rows * row_bytes)?;
         let piece = (self.stage_bytes / row_bytes).min(MAX_BLOCKS as u64);

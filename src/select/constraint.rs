@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Query;
 use crate::algorithm::{
-    MAX_BARE_NORM_ROWS, MAX_MESSAGE_BYTES, MAX_NORM_COLS, MAX_TOKENS, WHT6_GROUP,
+    MAX_BARE_NORM_ROWS, MAX_MESSAGE_BYTES, MAX_NORM_COLS, MAX_TOKENS, WHT6_GROUP, can_normalise,
 };
 use crate::dtype::{Dtype, Reduce};
 use crate::platform::abi::MAX_RANKS;
@@ -57,7 +57,7 @@ impl Constraint {
             Self::Sum => query.reduce == Reduce::Sum,
             Self::Groups => query.numel.is_none_or(|numel| numel.is_multiple_of(WHT6_GROUP)),
             Self::NormCols => match query.cols {
-                Some(cols) => (8..=MAX_NORM_COLS).contains(&cols) && cols.is_multiple_of(8),
+                Some(cols) => can_normalise(cols),
                 None => query.numel.is_none_or(|numel| numel.is_multiple_of(8)),
             },
             Self::BareNormRows => {
