@@ -28,6 +28,7 @@ R4D_FN void all_gather_direct(const Launch& launch) {
       if (stages && !slice.meet()) return false;
       slice.template copy_peers<Passing::Target>(
           [&](Peer peer) { return slice.source(peer, input); }, shard);
+      if (stages) slice.discard_incoming();
     }
     return stages || slice.meet(slice.pushes());
   });

@@ -17,6 +17,7 @@ R4D_FN void allreduce_flag(const Launch& launch) {
         if (!slice.meet()) return false;
       }
       slice.template reduce_ranks<Reducer>(input, only(slice.tile(launch.output, step)));
+      if (!slice.pulls()) slice.discard_incoming();
     }
     return !slice.pulls() || slice.meet(false);
   });

@@ -28,12 +28,14 @@ R4D_FN void allreduce_twoshot(const Launch& launch) {
         const auto output = [&](u32 rank) { return slice.tile(launch.output, step - 1, rank); };
         slice.template copy_peers<Passing::Target>(
             [&](Peer peer) { return slice.incoming(peer, output(peer), kSums); }, output);
+        slice.discard_incoming(kSums);
       }
       if (is_past_end) return true;
 
       const auto sums = slice.tile(launch.output, step, me);
       slice.template reduce_ranks<Reducer>(
           input(me), tiles(world, [&](u32 rank) { return slice.target(rank, sums, kSums); }));
+      if (sends_inputs) slice.discard_incoming(kInputs);
     }
   });
 }

@@ -20,6 +20,7 @@ R4D_FN void reduce_scatter_direct(const Launch& launch) {
         if (!slice.meet()) return false;
       }
       slice.template reduce_ranks<Reducer>(own, only(slice.tile(launch.output, step)));
+      if (!slice.pulls()) slice.discard_incoming();
     }
     return !slice.pulls() || slice.meet(false);
   });

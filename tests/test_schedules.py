@@ -50,6 +50,16 @@ BUGS = {
         "sync/flag.h",
         {"after_writes ? fence_and_store": "false ? fence_and_store"},
     ),
+    "a tile is discarded while a thread still reads it": (
+        ["reduce_scatter_direct"],
+        "sync/flag.h",
+        {"#if R4D_HAS_DISCARD\n    sync_block();": "#if R4D_HAS_DISCARD"},
+    ),
+    "a discard takes a line that is partly a neighbour's": (
+        ["reduce_scatter_direct"],
+        "sync/flag.h",
+        {"at + kLineBytes <= bytes": "at < bytes"},
+    ),
     "half a pack vouches for the other": (
         ["all_gather_lamport"],
         "sync/lamport.h",

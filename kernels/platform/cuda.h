@@ -139,6 +139,14 @@ R4D_FN void store_passing(Pack* to, Pack pack) {
                : "memory");
 }
 
+// Drops an aligned line of this rank's own memory from the cache, unwritten. To the memory model
+// that is a plain store of rubbish, which a fence orders like any other.
+#define R4D_HAS_DISCARD 1
+constexpr u32 kLineBytes = 128;
+R4D_FN void discard_line(u64 address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
+}
+
 // Sets a zero word in this rank's own memory, and says whether this thread was the one to do so.
 R4D_FN bool claim(u64* word, u64 value) {
   return atomicCAS(reinterpret_cast<unsigned long long*>(word), 0, value) == 0;

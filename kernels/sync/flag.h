@@ -7,8 +7,8 @@
 // number, and the second puts the acquire of the peers' numbers before every thread's next access.
 //
 // Reuse. A slice has two places in each lane, and its steps alternate between them. Step k + 2
-// writes after `meet` k + 1, which a peer enters only once it has read step k. The scratch that a
-// launch touches therefore stays small, and in cache, however long the message.
+// writes after `meet` k + 1, which a peer enters only once it has read step k, and discarded it.
+// The scratch that a launch touches therefore stays small, and in cache, however long the message.
 //
 // Progress. Blocks take their slices in ascending order. The lowest unfinished slice is thus being
 // worked on every rank, even if the ranks have launched different numbers of blocks.
@@ -104,9 +104,9 @@ class Flags {
   // Where to read `rank`'s counterpart of `own`, a tile of this rank's input: in that rank's input,
   // or else where the last step brought it.
   template <class Own>
-  R4D_FN Own source(u32 rank, Own own, u32 part = 0) const {
+  R4D_FN Own source(u32 rank, Own own) const {
     const u64 base = (pulls_ ? places_.offered : places_.staged)[rank].input;
-    return own.moved_to(base + (pulls_ | is_me(rank) ? own.address() : last_step(part)));
+    return own.moved_to(base + (pulls_ | is_me(rank) ? own.address() : last_step()));
   }
   // Likewise, where to write `rank`'s counterpart of a tile of this rank's output.
   template <class Own>
@@ -153,6 +153,23 @@ class Flags {
     // Every peer's block is running, so waiting successors can no longer keep one from starting.
     if (slice_ + blocks() >= launch().slices) admit_successor();
     return met;
+  }
+
+  // The block has done with a part of what the last `meet` brought, so the cache need never write
+  // it to memory. Every thread must come here, and any later `meet` must be one `after_writes`.
+  R4D_FN void discard_incoming([[maybe_unused]] u32 part = 0) const {
+#if R4D_HAS_DISCARD
+    sync_block();
+    const u32 bytes = launch().tile_packs * u32{PACK_BYTES};
+    round_.each_lane([&](u32 lane) {
+      // A bare host's slot size may leave a line shared with a neighbouring tile.
+      const u64 start = own_lane(lane) + last_step(part);
+      R4D_ROLLED
+      for (u32 at = -u32(start) % kLineBytes + thread() * kLineBytes; at + kLineBytes <= bytes;
+           at += threads() * kLineBytes)
+        discard_line(start + at);
+    });
+#endif
   }
 
   // Follows a fault, and precedes any poisoning. Another block may have found the fault, and be

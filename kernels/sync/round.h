@@ -4,7 +4,7 @@
 // parity. Two copies are enough, because in every launch every rank waits for every peer's
 // greeting. A peer writes this copy again in call n + 2. It has then finished call n + 1, so it has
 // had our greeting for n + 1, which we sent only after our launch n had ended, with all its reads
-// and all its clearing done.
+// and all its clearing and discarding done.
 //
 // Greetings need no fence of their own: see `store_after_launches` in platform/cuda.h, and
 // `await_predecessor` in platform/hip.h.

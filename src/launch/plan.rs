@@ -134,13 +134,14 @@ impl Plan {
             return Self::tiled(group, packs, parts, STEP_PACKS / parts, group.most_slices());
         }
         let (one_each, tile) = (ROOM / sharers, STEP_PACKS / parts);
-        let is_long = packs > 2 * one_each * tile;
-        // Ranks on one GPU share its cache. Over many steps, short ones keep the scratch there.
-        let tile = if is_long { tile / parts } else { tile };
         // A second block on a multiprocessor works while the first meets, which pays if most get one.
-        if is_long && sharers < 4 {
+        if sharers < 4 && packs > 2 * one_each * tile {
             return Self::tiled(group, packs, parts, tile, group.most_slices());
         }
+        // Ranks on one GPU share its cache, which holds whole steps for three peers each. With more
+        // peers and many steps, shorter ones keep the scratch there.
+        let short = (1 << (3 * tile / (sharers - 1)).ilog2()).clamp(2 * UNIT_PACKS, tile);
+        let tile = if packs > 3 * one_each * short { short } else { tile };
         let mut plan = Self::tiled(group, packs, parts, tile, one_each);
         if packs > 2 * one_each * UNIT_PACKS {
             plan.grid.threads = MAX_THREADS;

@@ -54,7 +54,7 @@ struct Fiber {
 };
 
 struct Rank {
-  alignas(16) u8 memory[kRankBytes];
+  alignas(kLineBytes) u8 memory[kRankBytes];
   bool is_allocated[kRankBytes];
   u32 used;
   u64 changes;

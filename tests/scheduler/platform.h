@@ -62,6 +62,13 @@ inline void store_payload(Pack* to, Pack pack) { store_local(to, pack); }
 inline Pack load_passing(const Pack* from) { return load_payload(from); }
 inline void store_passing(Pack* to, Pack pack) { store_payload(to, pack); }
 
+#define R4D_HAS_DISCARD 1
+constexpr u32 kLineBytes = 2 * PACK_BYTES;
+inline void discard_line(u64 address) {
+  const Pack rubbish[2] = {{{1, 2, 3, 4}}, {{5, 6, 7, 8}}};
+  store_bytes(reinterpret_cast<void*>(address), rubbish, kLineBytes, kLineBytes);
+}
+
 void fence();
 void fence_local();
 inline void fence_and_store(u64* to, u64 value) {
