@@ -61,9 +61,9 @@ constexpr int kThreeRankRows = std::size(kRows) - 1, kCommRows = kThreeRankRows 
               kPlainRows = kCommRows - 2;
 constexpr Word kNormWords = 384;
 
-r4d_comm* connect(const Rank& me) {
+r4d_comm* connect(const Rank& me, uint64_t max_bytes = 0) {
   const std::string name = "r4d soak " + std::to_string(getppid());
-  const r4d_config config{sizeof config, me.rank, me.world, nullptr, 0, 5000, 1};
+  const r4d_config config{sizeof config, me.rank, me.world, nullptr, max_bytes, 5000, 1};
   r4d_comm* comm;
   me.barrier();
   R4D(r4d_comm_create(&config, name.c_str(), &comm));
@@ -75,6 +75,7 @@ class Soak {
   explicit Soak(const Rank& me)
       : me_(me),
         comm_(connect(me)),
+        cramped_(connect(me, 256 << 10)),
         common_(me.world),
         own_(100 * me.world + me.rank),
         tally_(static_cast<Tally*>(me.allocate(sizeof(Tally)))),
@@ -98,7 +99,7 @@ class Soak {
     for (unsigned long long done = 0, shown = 0; done < calls;) {
       run_new_batches(std::min<long long>(kBatches * kRunsPerBatch, (calls - done) / kJobs + 1));
       const Tally now = tally();
-      R4D(r4d_comm_check(comm_));
+      for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_check(comm));
       if (bare_) R4D(r4d_ar_check(bare_->flags[me_.rank]));
       if (now.wrong) {
         fprintf(stderr, "rank %d, row %d, dtype %d, %u words a shard: ", me_.rank, now.culprit.row,
@@ -112,7 +113,7 @@ class Soak {
       fflush(stdout);
     }
     me_.barrier();
-    R4D(r4d_comm_close(comm_));
+    for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_close(comm));
     R4D(r4d_buffer_free(buffer_));
   }
 
@@ -122,10 +123,11 @@ class Soak {
     Job* on_device;
     std::vector<Job> calls;
     std::vector<bool> dawdles;
+    std::vector<r4d_comm*> comms;
   };
 
   Batch draw(int number) {
-    Batch batch{jobs_ + number * kJobs, {}, {}};
+    Batch batch{jobs_ + number * kJobs, {}, {}, {}};
     size_t used = 0;
     for (int k = 0; k < kJobs; ++k) {
       Job job{};
@@ -165,6 +167,7 @@ class Soak {
       if (job.op == kBroadcast || (job.op == kAllreduce && own_() % 4 == 0)) job.in = job.out;
       batch.calls.push_back(job);
       batch.dawdles.push_back(own_() % 16 == 0);
+      batch.comms.push_back(is_long && !is_shared ? cramped_ : comm_);
     }
     CUDA(cudaMemcpyAsync(batch.on_device, batch.calls.data(), kJobs * sizeof(Job),
                          cudaMemcpyHostToDevice, me_.stream));
@@ -183,7 +186,7 @@ class Soak {
       const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
       if (Reducing* function = kRows[job.row].function) {
         const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
-        R4D(function(comm_, job.in, job.out, numel, job.dtype, option, me_.stream));
+        R4D(function(batch.comms[k], job.in, job.out, numel, job.dtype, option, me_.stream));
       } else if (job.op != kAllreduce) {
         enqueue_fused(job);
       } else {
@@ -263,6 +266,8 @@ class Soak {
 
   const Rank& me_;
   r4d_comm* const comm_;
+  // Its workspace is small, so a long message takes many steps, which reuse the scratch.
+  r4d_comm* const cramped_;
   // One draws alike on all ranks.
   std::mt19937 common_, own_;
   Tally* const tally_;
