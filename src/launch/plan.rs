@@ -71,8 +71,8 @@ impl Plan {
                 Self::tiled(group, packs, 1, WHT6_TILE_PACKS.into(), group.most_slices())
             }
             Protocol::Lamport => Self::lamport(group, packs),
-            Protocol::OneTile => Self::flagged(group, packs, 1),
-            Protocol::TilePerRank => Self::flagged(group, packs, 2),
+            Protocol::OneTile => Self::flagged(group, algorithm, packs, 1),
+            Protocol::TilePerRank => Self::flagged(group, algorithm, packs, 2),
         };
         plan.grid.blocks = plan.grid.blocks.min(group.waiting_blocks(plan.grid.threads));
         plan
@@ -128,7 +128,7 @@ impl Plan {
         Self::of(packs.div_ceil(threads).min(most), threads, 0, packs)
     }
 
-    fn flagged(group: &Group, packs: u64, parts: u64) -> Self {
+    fn flagged(group: &Group, algorithm: Algorithm, packs: u64, parts: u64) -> Self {
         let sharers = u64::from(group.sharers);
         if sharers == 1 {
             return Self::tiled(group, packs, parts, STEP_PACKS / parts, group.most_slices());
@@ -138,9 +138,10 @@ impl Plan {
         if sharers < 4 && packs > 2 * one_each * tile {
             return Self::tiled(group, packs, parts, tile, group.most_slices());
         }
-        // Ranks on one GPU share its cache, which holds whole steps for three peers each. With more
-        // peers and many steps, shorter ones keep the scratch there.
-        let short = (1 << (3 * tile / (sharers - 1)).ilog2()).clamp(2 * UNIT_PACKS, tile);
+        // Ranks on one GPU share its cache, which holds whole steps from three senders to each. With
+        // more senders and many steps, shorter ones keep the scratch there.
+        let senders = if algorithm == Algorithm::BroadcastChunked { 1 } else { sharers - 1 };
+        let short = (1 << (3 * tile / senders).ilog2()).clamp(2 * UNIT_PACKS, tile);
         let tile = if packs > 3 * one_each * short { short } else { tile };
         let mut plan = Self::tiled(group, packs, parts, tile, one_each);
         if packs > 2 * one_each * UNIT_PACKS {
