@@ -116,7 +116,7 @@ pub struct Control {
 }
 
 /// The memory in which one rank receives, at this rank's addresses.
-#[derive(Clone, Copy, Debug, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, Zeroable)]
 pub struct Inbox {
     /// A `Control`, then two Lamport stages for each lane.
     pub control: u64,
