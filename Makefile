@@ -20,7 +20,7 @@ BENCH_PYTHON ?= $(TORCH_PYTHON)
 NEEDS_TORCH := $(if $(filter $(TORCH_PYTHON),$(BENCH_PYTHON)),$(TORCH)/installed)
 BENCHES := $(patsubst benches/%.cu,build/bench_%,$(wildcard benches/*.cu))
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
-	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h)
+	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/released/include)
 
 .PHONY: library demo test qualify-amd bench nvidia-gpu prebuilt lint format headers clean
 .DELETE_ON_ERROR:

@@ -11,6 +11,8 @@ fn main() {
     println!("cargo::rerun-if-changed=kernels");
     // The number changes only if the ABI ever breaks, which it must not.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libr4d.so.1");
+    // r4d's threads and its signal handler may outlive a `dlclose`.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let mut sources: Vec<PathBuf> = fs::read_dir("kernels")
         .expect("kernels/ is readable")

@@ -8,7 +8,8 @@
 // - A pointer is valid for its type and length, or null, which is refused unless stated. r4d keeps
 //   none after it returns, except that a kernel uses its arrays until it has run.
 // - A struct opens with its size, since later releases may add fields at its end. Set it when you
-//   make one.
+//   make one, and zero the fields that you do not set. A struct from an older header works. One from
+//   a newer header that sets a field which this library lacks gives R4D_UNSUPPORTED.
 // - A stream is a cudaStream_t, CUstream or hipStream_t of the rank's device, or null for the
 //   default one. The CPU platform ignores it. r4d leaves the thread's current device as it found it.
 // - Loading the library touches no driver, so a host may still fork.
@@ -26,7 +27,7 @@
 #define R4D_AR_HANDLE_MAX_BYTES 256
 
 // The ABI that this header describes. A library serves every ABI up to its own.
-#define R4D_ABI_VERSION 2
+#define R4D_ABI_VERSION 3
 
 // Flags take this many `int32_t` for each peer, and `seq` this many in all.
 #define R4D_AR_MAX_BLOCKS 512
@@ -116,7 +117,8 @@ typedef struct r4d_config {
   const char *device;
   // Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
   uint64_t max_bytes;
-  // The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes.
+  // The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes. A language binding
+  // that cannot convert one of its user's settings passes `UINT64_MAX`, so that all ranks fail at once.
   uint64_t timeout_ms;
   // 1 also allows sums in the switch's own order.
   int64_t inexact;
@@ -256,6 +258,21 @@ typedef struct r4d_sampling {
   // that does not exist; or 2 if the exchange failed. Its token is then 0.
   int32_t *error;
 } r4d_sampling;
+
+// Asks whether to stop waiting: 0 means no.
+typedef int32_t (*r4d_interrupt_check)(void);
+
+// How far a communicator's launches have come. A call makes one or more, and on the CPU none are
+// counted. Set `struct_size`, and r4d fills in the rest.
+typedef struct r4d_work {
+  uint64_t struct_size;
+  // Those outside a graph capture. They finish in order.
+  uint64_t enqueued;
+  // How many of those are known to have finished.
+  uint64_t finished;
+  // Those that went into graphs.
+  uint64_t captured;
+} r4d_work;
 
 // One row of the kernel table.
 typedef struct r4d_kernel {
@@ -467,8 +484,11 @@ r4d_status r4d_ar_oneshot_2rank_exact_nq(void *peer_scratch,
 // This holds for every collective: all ranks call together, with the same `numel`, `dtype` (an
 // `R4D_DTYPE_` number) and `reduce` (an `R4D_REDUCE_` number). The arrays are aligned to their
 // elements, and in place or apart. On a GPU the call only enqueues on `stream`, so it can be captured
-// in a graph, and a failure shows at `r4d_comm_check` or the next call. Any stream will do, but the
-// host orders the calls of one communicator. A rank whose call was refused must repeat it or abort.
+// in a graph, and a failure shows at `r4d_comm_check` or the next call. A rank whose call was refused
+// must repeat it or abort.
+//
+// A communicator's calls run in the order in which they were made, whatever their streams, and so do
+// those of one capture. The application orders a graph's replays with the communicator's other work.
 r4d_status r4d_comm_all_reduce(struct r4d_comm *comm,
                                const void *inp,
                                void *out,
@@ -541,18 +561,6 @@ r4d_status r4d_comm_create_on_buffers(const struct r4d_config *config,
 // The size of each rank's workspace under `config`. Touches no driver.
 r4d_status r4d_workspace_bytes(const struct r4d_config *config, uint64_t *bytes);
 
-// Closes a communicator; null does nothing. It waits for the device, and so for a kernel that is
-// waiting for a peer: call `r4d_comm_abort` first if the peers may never come. Graphs that hold its
-// kernels must not be replayed afterwards. Other uses of the handle give `R4D_INVALID_ARGUMENT`.
-r4d_status r4d_comm_close(struct r4d_comm *comm);
-
-// The sticky error, if a kernel that has run has failed. It does not synchronise. After such an
-// error outputs are poisoned and every collective fails; close the communicator, and make another.
-r4d_status r4d_comm_check(struct r4d_comm *comm);
-
-// Ends this rank's waits with `R4D_ABORTED`, and its peers' with `R4D_PEER_FAILED`, for good.
-r4d_status r4d_comm_abort(struct r4d_comm *comm);
-
 // Fills in `info`.
 r4d_status r4d_comm_info(struct r4d_comm *comm, struct r4d_info *info);
 
@@ -580,12 +588,14 @@ r4d_status r4d_comm_alloc(struct r4d_comm *comm,
                           struct r4d_buffer **buffer);
 
 // Gives up a buffer; null does nothing. Ranks need not call together. Its memory is released once it
-// has also been unregistered, or its communicator closed.
+// has also been unregistered, or its communicator closed, and the work that the device had by then
+// has finished. Like `cudaFree`, this call must not be made while a graph is being captured.
 r4d_status r4d_buffer_free(struct r4d_buffer *buffer);
 
 // Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
 // communicator closed. All ranks call together. Collectives within such arrays skip the staging
 // copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
+// So does GPU memory that has taken the address of a registered array which was freed too soon.
 r4d_status r4d_comm_register(struct r4d_comm *comm,
                              void *pointer,
                              uint64_t bytes);
@@ -594,10 +604,11 @@ r4d_status r4d_comm_register(struct r4d_comm *comm,
 // rank's, at this rank's addresses.
 r4d_status r4d_comm_register_mapped(struct r4d_comm *comm, void *const *pointers, uint64_t bytes);
 
-// Ends the sharing of the array or buffer that starts at `pointer`, once the device is idle. All
-// ranks call together, on what they shared together. Graphs that use the array must not be replayed
-// afterwards.
-r4d_status r4d_comm_unregister(struct r4d_comm *comm, void *pointer);
+// Ends the sharing of the array or buffer that starts at `pointer`, once this rank's collectives
+// have finished. All ranks call together, on what they shared together. Graphs that use the array must
+// not be replayed afterwards.
+r4d_status r4d_comm_unregister(struct r4d_comm *comm,
+                               void *pointer);
 
 // All-reduce, residual and RMSNorm in one launch, with the same bits on all ranks. The rules of
 // `r4d_comm_all_reduce` apply.
@@ -609,6 +620,17 @@ r4d_status r4d_comm_allreduce_rmsnorm(struct r4d_comm *comm,
 r4d_status r4d_comm_sample_top32(struct r4d_comm *comm,
                                  const struct r4d_sampling *call,
                                  void *stream);
+
+// Makes SIGINT end every wait that is under way in this process, those of GPU kernels too, with
+// `R4D_ABORTED`. A collective that is ended so fails its group. r4d puts a handler in front of the one
+// that the application has installed, and does nothing if there is none. Installing another handler
+// ends this. Since ABI 3.
+r4d_status r4d_interrupt_on_sigint(void);
+
+// From now on, while the calling thread waits inside r4d, it calls `check` about every 20 ms. If that
+// says to stop, the call fails, as a rule with `R4D_ABORTED`. An interpreter can run its signal handlers there.
+// Null removes the check. Since ABI 3.
+r4d_status r4d_set_interrupt_check(r4d_interrupt_check check);
 
 // The loaded library's `R4D_ABI_VERSION`. Touches no driver.
 r4d_status r4d_abi_version(int64_t *version);
@@ -631,6 +653,34 @@ r4d_status r4d_machine_id(const char **id);
 // the devices and their links. It starts the driver but creates no context. The text lasts like that
 // of `r4d_machine_id`.
 r4d_status r4d_survey(const char **json);
+
+// Closes a communicator; null does nothing. It waits for the calls that other threads have under
+// way, and for the communicator's own kernels, in launched graphs too. Those may be waiting for a
+// peer: call `r4d_comm_abort`, before or meanwhile, if the peers may never come.
+//
+// Whatever the status, the communicator is then closed, and r4d no longer touches its buffers or
+// arrays. The status is the sticky error, if no call has returned that yet and this rank has not
+// aborted. Graphs that hold its kernels must not be replayed afterwards.
+//
+// In a forked child it only gives up the handle. Other uses of a closed or inherited handle give
+// `R4D_INVALID_ARGUMENT`.
+r4d_status r4d_comm_close(struct r4d_comm *comm);
+
+// The sticky error, if a kernel that has run has failed. It does not synchronise. After such an
+// error outputs are poisoned and every collective fails; close the communicator, and make another.
+r4d_status r4d_comm_check(struct r4d_comm *comm);
+
+// Waits for the communicator's kernels, on any stream and in launched graphs, and then gives what
+// `r4d_comm_check` does. Since ABI 3.
+r4d_status r4d_comm_synchronize(struct r4d_comm *comm);
+
+// Fills in `work`, without waiting. With it a language binding can keep a call's arrays alive until
+// `finished` has reached the `enqueued` that followed the call. Since ABI 3.
+r4d_status r4d_comm_poll(struct r4d_comm *comm, struct r4d_work *work);
+
+// Ends this rank's waits with `R4D_ABORTED`, and its peers' with `R4D_PEER_FAILED`, for good. It also
+// works while another thread is in `r4d_comm_close`.
+r4d_status r4d_comm_abort(struct r4d_comm *comm);
 
 // The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
 r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);

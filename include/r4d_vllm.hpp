@@ -214,14 +214,22 @@ class CustomAllreduce {
   // Throws the sticky error of kernels that have run, graph replays included. It does not wait.
   void check() const { must(r4d_comm_check(comm())); }
 
-  // Ends all ranks' waits for good. Destruction waits for the device, so call this first if the
-  // peers may never come.
+  // Ends all ranks' waits for good. Closing waits for this rank's collectives, so call this before
+  // or meanwhile if the peers may never come.
   void abort() const { must(r4d_comm_abort(comm())); }
+
+  // Does what the destructor does, and then throws a failure that nothing has reported yet. The
+  // destructor cannot. Later calls throw R4D_INVALID_ARGUMENT, and closing again does nothing.
+  void close() {
+    const r4d_status status = r4d_comm_close(comm());
+    if (status != R4D_INVALID_ARGUMENT) must(status);
+  }
 
   // For the rest of r4d.h. This object owns it.
   r4d_comm* comm() const noexcept { return comm_.get(); }
 
  private:
+  // After close() the handle is stale, which r4d refuses without harm.
   struct Close {
     void operator()(r4d_comm* comm) const noexcept { r4d_comm_close(comm); }
   };

@@ -54,6 +54,15 @@ constexpr static const uint8_t FAULT_LEFT_BEHIND = 4;
 /// A launch began before this rank's last one had ended.
 constexpr static const uint8_t FAULT_OVERLAP = 5;
 
+/// A peer left the group before it had done its part in the call.
+constexpr static const uint8_t FAULT_DEPARTED = 6;
+
+/// The process was interrupted during a wait, as by Ctrl-C.
+constexpr static const uint8_t FAULT_INTERRUPTED = 7;
+
+/// What an interrupt adds to `Watch::events`. The bits below it stand for the ranks.
+constexpr static const uint32_t ONE_INTERRUPT = (1 << MAX_RANKS);
+
 /// An element type.
 enum class Dtype : uint8_t {
   Bf16 = 0,
@@ -85,21 +94,6 @@ struct Outbox {
   uint64_t greeting;
 };
 
-/// A rank's arrays at one peer's addresses, or 0 for an array that the peer may not touch.
-struct Offer {
-  uint64_t input;
-  uint64_t output;
-};
-
-/// What else this rank knows of one peer.
-struct Neighbour {
-  /// Its `Control`.
-  uint64_t control;
-  /// This rank's scratch slot there, in calls of even number.
-  uint64_t slot;
-  Offer offer;
-};
-
 /// What a rank brings to the `agree` kernel.
 struct Terms {
   /// Whether this rank's host waits for the `Outcome`.
@@ -122,6 +116,27 @@ struct Norm {
   float eps;
   /// Added to each weight.
   float weight_offset;
+};
+
+/// What only some kernels take.
+union Extra {
+  Terms terms;
+  Norm norm;
+};
+
+/// A rank's arrays at one peer's addresses, or 0 for an array that the peer may not touch.
+struct Offer {
+  uint64_t input;
+  uint64_t output;
+};
+
+/// What else this rank knows of one peer.
+struct Neighbour {
+  /// Its `Control`.
+  uint64_t control;
+  /// This rank's scratch slot there, in calls of even number.
+  uint64_t slot;
+  Offer offer;
 };
 
 /// Rows of an array, which may run backwards or coincide.
@@ -170,15 +185,9 @@ struct Sampling {
   Markov markov;
 };
 
-/// What only some kernels take.
-union Extra {
-  Terms terms;
-  Norm norm;
-  Sampling sampling;
-};
-
 /// The one argument of every kernel. Each cache line of it that a kernel reads costs about a tenth of
-/// a microsecond, so all that a short Lamport call needs comes first.
+/// a microsecond, so all that a short Lamport call needs comes first. Each 200 bytes that the driver
+/// copies cost the host as much, so what most calls leave unused comes last.
 struct Launch {
   uint64_t input;
   uint64_t output;
@@ -210,8 +219,6 @@ struct Launch {
   uint64_t scratch;
   /// Bytes in a scratch slot.
   uint64_t slot_bytes;
-  /// By peer, in rank order.
-  Neighbour neighbours[MAX_PEERS];
   /// A `Watch`.
   uint64_t watch;
   /// `control` as a multicast address, or 0 if there is none.
@@ -220,6 +227,9 @@ struct Launch {
   uint8_t algorithm;
   uint8_t root;
   Extra extra;
+  /// By peer, in rank order.
+  Neighbour neighbours[MAX_PEERS];
+  Sampling sampling;
 };
 
 /// Where one peer signals one slice of this rank. It is all zero between launches.
@@ -257,6 +267,11 @@ struct Watch {
   uint64_t timeout_ns;
   /// An `Outcome`, written by the `agree` kernel.
   uint64_t outcome;
+  /// Written by the host: a bit for each rank that has left the group, and above those, a count of
+  /// the interrupts.
+  uint64_t events;
+  /// Written by the host before `events`: a bit for each rank that left by closing.
+  uint64_t closed;
 };
 
 /// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.

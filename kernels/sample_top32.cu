@@ -33,7 +33,7 @@ R4D_FN bool join_tiles(const Launch& launch, u32 row, u32 tile, Keys& best, Mean
     if (thread() == threads() - 1) meanwhile();
     return true;
   }
-  Tally* tally = reinterpret_cast<Tally*>(launch.extra.sampling.tally);
+  Tally* tally = reinterpret_cast<Tally*>(launch.sampling.tally);
   auto* lists = tally->candidates + row * launch.slices;
   if (team() == 0) Keys::each([&](u32 i, u32 k) { store_relaxed(&lists[tile][i], best.at[k]); });
   sync_block();
@@ -78,7 +78,7 @@ R4D_FN bool swap_bids(Round<kAnyWorld>& round, u32 row, Bid* bids) {
 
 R4D_FN void sample_top32(const Launch& launch) {
   R4D_SHARED Bid bids[MAX_RANKS];
-  const Sampling& call = launch.extra.sampling;
+  const Sampling& call = launch.sampling;
   const u32 tiles = launch.slices, chunks = (call.width + CANDIDATES - 1) / CANDIDATES;
 
   await_predecessor();

@@ -44,9 +44,12 @@ impl Error {
         Self::new(self.kind, format!("{context}: {}", self.message))
     }
 
-    /// For a failure that is a reason to fall back.
+    /// For a failure that is a reason to fall back. An interrupt never is.
     pub(crate) fn into_unsupported(self) -> Self {
-        Self::new(ErrorKind::Unsupported, self.message)
+        match self.kind {
+            ErrorKind::Aborted => self,
+            _ => Self::new(ErrorKind::Unsupported, self.message),
+        }
     }
 
     /// Short enough to send to the other ranks.

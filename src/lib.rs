@@ -6,8 +6,10 @@ mod comm;
 mod dtype;
 mod error;
 mod ffi;
+mod fork;
 mod fused;
 mod identity;
+mod interrupt;
 mod launch;
 mod platform;
 mod select;
@@ -22,6 +24,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use platform::Stream;
 
 /// Grows by one with each release that adds to the C API. Nothing is ever removed.
-pub const ABI_VERSION: u32 = 2;
+pub const ABI_VERSION: u32 = 3;
 /// The release.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -40,13 +40,24 @@ pub fn gpu_platform() -> Result<Platform> {
     named_platform()?.filter(|&named| named != Platform::Host).map_or_else(Platform::of_gpus, Ok)
 }
 
+fn switch(name: &str, default: bool) -> Result<bool> {
+    match read(name).as_deref() {
+        None => Ok(default),
+        Some("0" | "false" | "no" | "off") => Ok(false),
+        Some("1" | "true" | "yes" | "on") => Ok(true),
+        Some(other) => Err(error!(InvalidArgument, "{name} is {other:?}; set it to 1 or 0")),
+    }
+}
+
 /// `Unsupported` if the operator has switched r4d off.
 pub fn enabled() -> Result<()> {
-    match read("R4D_DISABLE").as_deref() {
-        None | Some("0" | "false" | "no" | "off") => Ok(()),
-        Some("1" | "true" | "yes" | "on") => Err(error!(Unsupported, "R4D_DISABLE is set")),
-        Some(other) => Err(error!(Unsupported, "R4D_DISABLE is {other:?}; set it to 1 or 0")),
-    }
+    ensure!(!switch("R4D_DISABLE", false)?, Unsupported, "R4D_DISABLE is set");
+    Ok(())
+}
+
+/// Whether a graph that holds r4d's kernels also gets a node that records an event after them.
+pub fn graph_events() -> Result<bool> {
+    switch("R4D_GRAPH_EVENTS", true)
 }
 
 /// Whoever sets it to anything but a level wants to hear something.
@@ -73,16 +84,28 @@ pub fn timeout() -> Result<Duration> {
     let Some(text) = read("R4D_TIMEOUT_MS") else {
         return Ok(DEFAULT_TIMEOUT);
     };
-    let number = text.trim_end_matches("ms").trim_end().replace('_', "").parse::<f64>().ok();
-    number
-        .and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok())
-        .and_then(|timeout| checked_timeout(timeout).ok())
-        .ok_or_else(|| {
-            error!(
-                InvalidArgument,
-                "R4D_TIMEOUT_MS is {text:?}; set it to a number of milliseconds, from 1 up to a year's"
-            )
-        })
+    let timeout = parse_milliseconds(&text).and_then(|timeout| checked_timeout(timeout).ok());
+    timeout.ok_or_else(|| {
+        error!(
+            InvalidArgument,
+            "R4D_TIMEOUT_MS is {text:?}; set it to a number of milliseconds, or a time such as 5s or \
+             10min, from a millisecond to a year"
+        )
+    })
+}
+
+/// A number of milliseconds, or of the unit that follows it.
+fn parse_milliseconds(text: &str) -> Option<Duration> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let seconds = match &text[number.len()..] {
+        "" | "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
+        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        _ => return None,
+    };
+    let number: f64 = number.trim_end().replace('_', "").parse().ok()?;
+    Duration::try_from_secs_f64(number * seconds).ok()
 }
 
 pub fn checked_timeout(timeout: Duration) -> Result<Duration> {

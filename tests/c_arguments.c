@@ -38,6 +38,9 @@ int main(void) {
   REFUSED(r4d_select("allreduce", &two, 1, &name), "struct_size");
   WORKS(r4d_select("allreduce", &grown[0].known, 2, &name));
   failures += !name || strcmp(name, "ar_oneshot_3rank_exact") != 0;
+  grown[1].added = 1;
+  expect(r4d_select("allreduce", &grown[0].known, 2, &name), R4D_UNSUPPORTED, "sets a field",
+         __LINE__);
 
   REFUSED(r4d_ar_ipc_alloc(64, 1, &pointer, handle, &length), "room");
   length = sizeof handle;

@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
-from programs import ROOT
+from hip_rig import build_double, needs
+from programs import ROOT, output
 from r4d._tools.ranks import run_ranks
 
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -56,9 +57,11 @@ def pytest_runtest_setup(item):
 class Place:
     on_gpu: bool
     threads: bool
+    environment: dict = field(default_factory=dict)
 
     def run(self, body, world, *arguments, **environment):
         where = {"on_gpu": self.on_gpu, "threads": self.threads}
+        environment = self.environment | environment
         if self.on_gpu:
             environment.setdefault("R4D_PLATFORM", gpu_platform())
         return run_ranks(body, world, *arguments, **where, environment=environment)
@@ -84,6 +87,39 @@ def every_place(request):
 @pytest.fixture(params=[CPU_PROCESSES, GPU_PROCESSES])
 def processes(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def targets():
+    ask = "import r4d; print(*r4d.queries.survey()['hip']['architectures'])"
+    return needs(output(sys.executable, "-c", ask).split(), "an r4d.so with AMD code")
+
+
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory, targets):
+    """The environment of the HIP double: two cards, of different targets if the build has them."""
+    home = tmp_path_factory.mktemp("rocm")
+    build_double(home)
+    cards = f"{targets[0]} {targets[-1]}:sramecc+:xnack-"
+    return {"ROCM_PATH": str(home), "R4D_PLATFORM": "hip", "DOUBLE_CARDS": cards}
+
+
+def place_or_double(request):
+    return request.param or Place(True, False, request.getfixturevalue("machine"))
+
+
+HIP_DOUBLE = pytest.param(None, id="hip-double")
+
+
+@pytest.fixture(params=[HIP_DOUBLE, GPU_PROCESSES])
+def streams(request):
+    """Processes whose calls only enqueue: on the double of the HIP runtime, and on a GPU."""
+    return place_or_double(request)
+
+
+@pytest.fixture(params=[CPU_PROCESSES, HIP_DOUBLE, GPU_PROCESSES])
+def all_processes(request):
+    return place_or_double(request)
 
 
 @pytest.fixture

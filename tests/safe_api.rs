@@ -24,13 +24,17 @@ fn on_each_rank(
     place: Place,
     body: impl Fn(&mut Communicator) -> r4d::Result<()> + Sync,
 ) {
+    with_each_rank(test, place, |mut comm| body(&mut comm).unwrap());
+}
+
+fn with_each_rank(test: &str, place: Place, body: impl Fn(Communicator) + Sync) {
     let (name, body) = (&format!("{test} {place:?} {}", std::process::id()), &body);
     thread::scope(|scope| {
         for rank in 0..WORLD {
             scope.spawn(move || {
                 let mut config = Config::new(rank, WORLD, place);
                 config.timeout = Some(Duration::from_secs(20));
-                body(&mut Communicator::rendezvous(&config, name).unwrap()).unwrap();
+                body(Communicator::rendezvous(&config, name).unwrap());
             });
         }
     });
@@ -88,5 +92,80 @@ fn slices_on_the_cpu() {
         comm.broadcast(&mut mine[..], options)?;
         assert_eq!((mine, seen), (input(2), vec![0, 20_000, 30_003]));
         Ok(())
+    });
+}
+
+/// Rank 1 gives another length, and nobody checks.
+fn disagree(comm: &mut Communicator) -> r4d::Result<r4d::Buffer<i64>> {
+    let mut data = comm.empty::<i64>(4 + usize::from(comm.rank() == 1))?;
+    // On a GPU the call only enqueues, though its kernel may be quick enough to fail first.
+    comm.all_reduce_in_place(&mut data, Reduce::Sum).map(|()| data)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_error_that_nobody_checked_comes_from_to_vec_or_close_on_a_gpu() {
+    on_each_rank("to_vec", Place::Gpu(None), |comm| {
+        let error = disagree(comm).and_then(|data| data.to_vec()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+        Ok(())
+    });
+    with_each_rank("close", Place::Gpu(None), |mut comm| {
+        let error = disagree(&mut comm).and_then(|_| comm.close()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch);
+    });
+}
+
+fn another_communicators_buffer(place: Place) {
+    let name = &format!("other {place:?} {}", std::process::id());
+    on_each_rank("own", place, |comm| {
+        let mut other = Communicator::rendezvous(&Config::new(comm.rank(), WORLD, place), name)?;
+        let mut data = comm.empty::<i64>(LENGTH)?;
+        data.write(&input(comm.rank()))?;
+        // Whichever stream ran ahead would find rank 0 missing.
+        if comm.rank() == 0 {
+            thread::sleep(Duration::from_millis(50));
+        }
+        comm.all_reduce_in_place(&mut data, Reduce::Sum)?;
+        other.all_reduce_in_place(&mut data, Reduce::Sum)?;
+        let expected = total().into_iter().map(|sum| sum.wrapping_mul(WORLD.into()));
+        assert_eq!(data.to_vec()?, Vec::from_iter(expected));
+        Ok(())
+    });
+}
+
+#[test]
+fn another_communicators_buffer_on_the_cpu() {
+    another_communicators_buffer(Place::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_communicators_buffer_on_a_gpu() {
+    another_communicators_buffer(Place::Gpu(None));
+}
+
+#[test]
+fn a_forked_child_can_neither_use_nor_end_a_communicator() {
+    with_each_rank("fork", Place::Cpu, |mut comm| {
+        let mut data = comm.empty::<i64>(LENGTH).unwrap();
+        data.write(&input(comm.rank())).unwrap();
+        // SAFETY: the child only drops its copies and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let is_refused = data.write(&[0; LENGTH]).is_err()
+                && comm.all_reduce_in_place(&mut data, Reduce::Sum).is_err();
+            comm.abort();
+            drop((data, comm));
+            // SAFETY: it takes no pointers.
+            unsafe { libc::_exit((!is_refused).into()) };
+        }
+        let mut status = -1;
+        // SAFETY: the pointer is to a local.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 0);
+        comm.all_reduce_in_place(&mut data, Reduce::Sum).unwrap();
+        assert_eq!(data.to_vec().unwrap(), total());
+        comm.close().unwrap();
     });
 }

@@ -21,6 +21,13 @@ def outcome(create):
     return None, "it worked"
 
 
+def this_build():
+    """The release and the hash of its sources, as the ranks send them to each other."""
+    sent = []
+    r4d.Communicator(0, 1, "cpu", exchange=lambda mine: sent.append(mine) or [mine]).close()
+    return sent[0][1 : 1 + sent[0][0]]
+
+
 def held():
     """This process's descriptors, and its mappings of r4d's shared memory."""
     with open("/proc/self/maps") as maps:

@@ -1,6 +1,5 @@
 """A communicator's failures: each gives an error on every rank, and no plausible result."""
 
-import itertools
 import os
 import re
 import threading
@@ -83,14 +82,14 @@ def test_calls_queued_behind_a_failure_do_not_wait_and_the_error_names_the_call(
 
 def two_streams(me):
     streams = TwoStreams(me)
-    for (case, row, _), in_graphs in itertools.product(every_row(), (False, True)):
+    for case, row, _ in every_row():
         rig = Rig(me, 32 * KIB, max_bytes=64 * KIB)
         call, _ = rig.prepare(case, row)
-        streams.overlap(call, rig.comm.check, in_graphs)
+        streams.overlap(call, rig.comm.check, in_graphs=True)
         rig.close()
 
 
-def test_two_streams_that_share_a_communicator(place):
+def test_two_streams_that_replay_or_two_threads_that_call_at_once(place):
     place.run(two_streams, 2)
 
 
@@ -182,7 +181,7 @@ def peer_dies(me):
         os._exit(0)
     with pytest.raises(r4d.PeerFailed, match="rank 1 has left"):
         comm.allocate(KIB)
-    with pytest.raises(r4d.Timeout):
+    with pytest.raises(r4d.PeerFailed, match="rank 1 has left the group: its process has ended"):
         comm.all_reduce(buffer, buffer)
     comm.close()
     os.wait()

@@ -1,8 +1,11 @@
 """The docs keep up with the code."""
 
+import os
 import re
+import sys
 
 import r4d
+from programs import attempt
 
 
 def table():
@@ -26,3 +29,22 @@ def test_links_lead_somewhere(root):
     for page in [root / "README.md", *root.glob("docs/*.md")]:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def run_first_example(root, folder, old="", new=""):
+    program = re.search(r"```python\n(.*?)```", (root / "README.md").read_text(), re.S)[1]
+    assert old in program
+    program = program.replace(old, new).replace("first-example", folder.name + str(os.getpid()))
+    (folder / "first.py").write_text(program)
+    return attempt(sys.executable, folder / "first.py")
+
+
+def test_the_first_example_runs(root, tmp_path):
+    done = run_first_example(root, tmp_path)
+    assert done.stdout == "[6. 6. 6. 6.]\n" * 3, done.stderr
+
+
+def test_the_first_example_would_show_an_error(root, tmp_path):
+    done = run_first_example(root, tmp_path, "np.full(4,", "np.full(4 + rank,")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "r4d.errors.Mismatch" in done.stderr

@@ -104,7 +104,7 @@ def introductions(_):
     dice = random.Random(3)
 
     def exchange(mine):
-        release = len(r4d.__version__) + 1
+        release = mine[0] + 1
         theirs = mine[:release] + b"\1" + mine[release + 1 :]
         used = len(theirs.rstrip(b"\0"))
         return [mine, damaged(dice, theirs[:used], True) + theirs[used:]]

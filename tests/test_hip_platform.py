@@ -14,28 +14,12 @@ import bare_rig
 import comm_rig
 import r4d
 from comm_rig import KIB, MIB, Case
-from hip_rig import build_double, needs
 from programs import finish, output
 from r4d._tools.device import cuda, cuda_make
 from r4d._tools.ranks import run_ranks
 
 TWO = "ar_oneshot_2rank_exact"
 UNKNOWN_ERROR, UNCACHED = 999, 3
-
-
-@pytest.fixture(scope="module")
-def targets():
-    ask = "import r4d; print(*r4d.queries.survey()['hip']['architectures'])"
-    return needs(output(sys.executable, "-c", ask).split(), "an r4d.so with AMD code")
-
-
-@pytest.fixture(scope="module")
-def machine(tmp_path_factory, targets):
-    """The environment of a machine with two cards, of different targets if the build has them."""
-    home = tmp_path_factory.mktemp("rocm")
-    build_double(home)
-    cards = f"{targets[0]} {targets[-1]}:sramecc+:xnack-"
-    return {"ROCM_PATH": str(home), "R4D_PLATFORM": "hip", "DOUBLE_CARDS": cards}
 
 
 @pytest.fixture
@@ -99,6 +83,8 @@ def communicator_path(me):
     link = rig.comm.link
     rig.close()
     del rig
+    # A finalizer frees nothing, and leaves that to the next call of this kind.
+    comm_rig.connect(me).close()
     assert_left_as_found(me)
     return link, double().double_held()
 
@@ -251,9 +237,10 @@ def test_a_faulty_link_leaves_the_communicator_on_the_fallback(run, quirk, words
     assert all(words in creation for creation, _ in run(faulty_rank, 2, quirk))
 
 
-# What the first three give is kept, so they must fail before a creation gets past them.
-FALLIBLE = """hipGetDevicePropertiesR0600 hipModuleLoadData hipModuleGetFunction hipInit
-hipGetDeviceCount hipRuntimeGetVersion hipDeviceGetAttribute hipDeviceCanAccessPeer hipHostMalloc
+# What the first four give is kept, so they must fail before a creation gets past them.
+FALLIBLE = """hipGetDevicePropertiesR0600 hipModuleLoadData hipModuleGetFunction hipHostMalloc
+hipInit hipGetDeviceCount hipRuntimeGetVersion hipDeviceGetAttribute hipDeviceCanAccessPeer
+hipEventCreateWithFlags
 hipStreamCreateWithFlags hipStreamSynchronize hipMemsetAsync hipMemcpyAsync hipIpcGetMemHandle
 hipIpcOpenMemHandle hipModuleLaunchKernel"""
 
@@ -268,6 +255,7 @@ def failing_calls(me):
         with pytest.raises(r4d.Error, match=words):
             comm_rig.connect(me, max_bytes=KIB)
         assert double().double_held() == held, name
+        assert double().double_pinned() <= 1
         assert_left_as_found(me)
     # Without uncached memory, the fine-grained kind serves.
     double().double_fail(b"hipExtMallocWithFlags", 0, 1)

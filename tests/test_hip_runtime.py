@@ -19,6 +19,7 @@ SCALARS = {
     "u64": "uint64_t",
     "usize": "size_t",
     "c_char": "char",
+    "c_ulonglong": "unsigned long long",
     "c_void": "void",
     "Opaque": "void*",
 }
@@ -36,6 +37,7 @@ template <> struct Of<hipError_t> { using Type = int32_t; };
 static_assert(sizeof(hipError_t) == 4);
 template <class T> struct Of<T*> { using Type = Plain<T>*; };
 template <> struct Of<hipStream_t> { using Type = void*; };
+template <> struct Of<hipEvent_t> { using Type = void*; };
 template <> struct Of<hipModule_t> { using Type = void*; };
 template <> struct Of<hipFunction_t> { using Type = void*; };
 template <class R, class... A> struct Of<R(A...)> { using Type = Plain<R>(Plain<A>...); };

@@ -80,6 +80,11 @@ BUGS = {
         "sample_top32.cu",
         {"    fence_local();\n    is_last": "    is_last"},
     ),
+    "a peer that finished first counts as a fault": (
+        ["allreduce_lamport"],
+        "sync/fault.h",
+        {"if (events >> awaited & 1) kind": "kind"},
+    ),
     "overlapping launches go unnoticed": (
         ["agree"],
         "sync/round.h",

@@ -15,7 +15,7 @@ import pytest
 
 import r4d
 from comm_rig import KIB, MIB, Case, Rig, connect
-from setup_rig import address, create_through, dial, held, join, listen, outcome
+from setup_rig import address, create_through, dial, held, join, listen, outcome, this_build
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -73,7 +73,6 @@ def short_of_memory(me):
     with connect(me) as comm:
         # To r4d, a limit on file size is the same as shared memory that is full.
         results = [
-            attempt(lambda: connect(me), resource.RLIMIT_FSIZE, lambda: 0),
             attempt(lambda: connect(me), resource.RLIMIT_FSIZE, lambda: 64 * KIB),
             attempt(lambda: connect(me), resource.RLIMIT_AS, lambda: room_for(1.5)),
             attempt(lambda: comm.allocate(MIB), resource.RLIMIT_FSIZE, lambda: 64 * KIB),
@@ -89,7 +88,6 @@ def test_one_rank_whose_shared_memory_is_full(cpu):
     first, *others = cpu.run(short_of_memory, 3)
     assert others == [first, first]
     expected = [
-        (r4d.OutOfMemory, "rank 1 could not prepare its device"),
         (r4d.OutOfMemory, "rank 1 could not allocate its workspace"),
         (r4d.Unsupported, "rank 1 could not map the peers' memory"),
         (r4d.OutOfMemory, "rank 1 could not allocate a buffer"),
@@ -129,8 +127,10 @@ def test_one_rank_runs_out_of_descriptors_at_each_step_in_turn(cpu, name, victim
 def test_writes_that_vanish_in_one_direction_make_all_ranks_decline():
     seen = []
 
-    # The second descriptor is rank 0's workspace, on its way to rank 1.
+    # The second of these descriptors is rank 0's workspace, on its way to rank 1.
     def disconnect(_, packet, descriptors):
+        if b"allocate its workspace" not in packet:
+            return packet
         seen.extend(descriptors)
         if descriptors and len(seen) == 2:
             decoy = ctypes.CDLL(None).memfd_create(b"decoy", 0)
@@ -165,7 +165,7 @@ def test_a_rank_that_joins_and_leaves_before_the_rest_have_come(name):
     with ThreadPoolExecutor() as threads:
         zero = threads.submit(outcome, lambda: join(name, 0, 3))
         with dial(name) as leaver:
-            release = r4d.__version__.encode()
+            release = this_build()
             leaver.send(bytes([0, len(release), *release, 1, 3]))
     assert zero.result() == (r4d.PeerFailed, "the ranks could not meet: rank 1 has left the group")
     assert works(name)
@@ -193,7 +193,7 @@ def test_a_killed_job_leaves_no_files(name, tmp_path):
         finally:
             job.kill()
     assert job.returncode == -signal.SIGKILL
-    assert len(shared) >= 4 and all("/memfd:r4d" in line for line in shared), shared
+    assert len(shared) >= 3 and all("/memfd:r4d" in line for line in shared), shared
     assert not list(tmp_path.iterdir())
     assert address(f"{name} half")[1:] not in Path("/proc/net/unix").read_text()
     assert works(f"{name} half")

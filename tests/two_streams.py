@@ -1,4 +1,4 @@
-"""A host that forgets to order its calls."""
+"""Overlaps that r4d cannot prevent, and must report: threads, graph replays and bare calls."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor

@@ -13,6 +13,9 @@
 namespace r4d {
 
 #if defined(__x86_64__)
+// The MXCSR that rounds to nearest, keeps subnormals and masks every exception.
+constexpr u32 kDefaultMode = 0x1f80;
+
 // Not `__builtin_cpu_supports`, which needs a part of libgcc that Rust does not link.
 const bool has_avx2 = [] {
   u32 a, b, c, d;
@@ -58,6 +61,25 @@ u64 clock_ns() {
   return u64(now.tv_sec) * 1'000'000'000 + now.tv_nsec;
 }
 
+using WaitHook = void (*)(const Watch*, u64);
+static WaitHook wait_hook;
+
+extern "C" void r4d_host_set_wait_hook(WaitHook hook) {
+  __atomic_store_n(&wait_hook, hook, __ATOMIC_RELAXED);
+}
+
+// The hook runs the application's code, which may change the floating-point mode.
+void while_waiting(const Watch* watch, u64 waited_ns) {
+  const WaitHook hook = __atomic_load_n(&wait_hook, __ATOMIC_RELAXED);
+  if (!hook) return;
+  hook(watch, waited_ns);
+#if defined(__x86_64__)
+  __builtin_ia32_ldmxcsr(kDefaultMode);
+#else
+  fesetenv(FE_DFL_ENV);
+#endif
+}
+
 extern "C" const Entry* r4d_host_find(const char* symbol) {
   const Entry* entry = entries;
   while (entry && strcmp(entry->symbol, symbol) != 0) entry = entry->next;
@@ -69,9 +91,9 @@ extern "C" const Entry* r4d_host_find(const char* symbol) {
 extern "C" void r4d_host_run(const Entry* entry, const Launch* launch) {
 #if defined(__x86_64__)
   // <fenv.h> would also swap the x87's state, which no kernel uses, at the cost of a small call.
-  constexpr u32 kDefault = 0x1f80, kFlags = 0x3f;
+  constexpr u32 kFlags = 0x3f;
   const u32 callers = __builtin_ia32_stmxcsr();
-  if ((callers & ~kFlags) != kDefault) __builtin_ia32_ldmxcsr(kDefault);
+  if ((callers & ~kFlags) != kDefaultMode) __builtin_ia32_ldmxcsr(kDefaultMode);
   entry->body(*launch);
   if (__builtin_ia32_stmxcsr() != callers) __builtin_ia32_ldmxcsr(callers);
 #else

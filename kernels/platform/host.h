@@ -135,4 +135,8 @@ constexpr u32 kPollsPerLook = 16;
 void relax(u32 polls);
 u64 clock_ns();
 
+// A kernel occupies the application's own thread, so a long wait lets the application interrupt it.
+#define R4D_RUNS_ON_CALLER 1
+void while_waiting(const Watch* watch, u64 waited_ns);
+
 }  // namespace r4d

@@ -56,7 +56,7 @@ R4D_FN float dot(u64 left, u64 right, u32 bytes) {
 class Logits {
  public:
   R4D_FN Logits(const Launch& launch, u32 row) : launch_(launch), row_(row) {
-    const Markov& markov = launch.extra.sampling.markov;
+    const Markov& markov = launch.sampling.markov;
     if (!markov.tokens) return;
     const u64 token = integer(row_of(markov.previous, row), 0, markov.previous_bytes);
     slot_ = token < markov.tokens ? integer(markov.slot_of_token, token, markov.slot_bytes)
@@ -68,7 +68,7 @@ class Logits {
 
   // Of entry `i` of the shard, or 0 past its end.
   R4D_FN u64 key(u32 i) const {
-    const Sampling& call = launch_.extra.sampling;
+    const Sampling& call = launch_.sampling;
     return i < call.width ? key_of(biased(i), call.offset + i) : 0;
   }
 
@@ -76,8 +76,8 @@ class Logits {
   static R4D_FN float rounded(float x) { return Bf16::widen(Bf16::narrow({x, 0})).low; }
 
   R4D_FN float biased(u32 i) const {
-    const Markov& markov = launch_.extra.sampling.markov;
-    const u64 logits = row_of(launch_.extra.sampling.logits, row_);
+    const Markov& markov = launch_.sampling.markov;
+    const u64 logits = row_of(launch_.sampling.logits, row_);
     if (launch_.dtype == Dtype::Fp32) return element<float>(logits, i);
     if (launch_.dtype == Dtype::Fp16) return Fp16::widen(element<uint16_t>(logits, i)).low;
     const float base = bf16_at(logits, i);

@@ -3,16 +3,18 @@
 import ctypes
 import functools
 import operator
+import struct as packing
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from . import errors
 
-UNSUPPORTED = 1
+UNSUPPORTED, INVALID_ARGUMENT = 1, 2
 _ERRORS = {
     UNSUPPORTED: errors.Unsupported,
-    2: errors.InvalidArgument,
+    INVALID_ARGUMENT: errors.InvalidArgument,
     3: errors.Timeout,
     4: errors.PeerFailed,
     5: errors.Mismatch,
@@ -24,22 +26,33 @@ _ERRORS = {
 INT = ctypes.c_int64
 REF = ctypes.c_void_p
 TEXT = ctypes.c_char_p
+_LEAST, _MOST = -(1 << 63), (1 << 63) - 1
 
 library = ctypes.CDLL(str(Path(__file__).with_name("r4d.so")))
 library.r4d_last_error.restype = TEXT
 
 
-def failure(status: int) -> errors.Error:
+# By thread, what a signal handler raised while that thread was waiting inside the library.
+interrupted_by: dict[int, BaseException] = {}
+
+
+def failure(status: int) -> BaseException:
     """The exception for a status that this thread has just been given."""
+    if (raised := interrupted_by.pop(threading.get_ident(), None)) is not None:
+        return raised
     return _ERRORS.get(status, errors.Error)(library.r4d_last_error().decode(errors="replace"))
 
 
 def bind(name: str, *argtypes: Any) -> Callable[..., None]:
-    """The C function `r4d_<name>`, made to raise."""
+    """The C function `r4d_<name>`, made to raise. It refuses integers that do not fit 64 bits."""
     function = library[f"r4d_{name}"]
     function.argtypes = argtypes
+    integers = [index for index, kind in enumerate(argtypes) if kind is INT]
 
     def call(*arguments: Any) -> None:
+        for index in integers:
+            if hasattr(number := arguments[index], "__index__") and not _LEAST <= number <= _MOST:
+                fitting(f"argument {index + 1} of {name}", number)
         try:
             status = function(*arguments)
         except ctypes.ArgumentError as error:
@@ -47,7 +60,26 @@ def bind(name: str, *argtypes: Any) -> Callable[..., None]:
         if status:
             raise failure(status)
 
-    return call
+    formats = {INT: "q", ctypes.c_double: "d"}
+    if not formats.keys() >= set(argtypes):
+        return call
+    # The launches take only numbers. One `pack` checks them all, and ctypes converts an int to a
+    # pointer sooner than to any integer type.
+    check = packing.Struct("".join(formats[kind] for kind in argtypes)).pack
+    quick = library[f"r4d_{name}"]
+    quick.argtypes = [REF if kind is INT else kind for kind in argtypes]
+
+    def call_quickly(*arguments: Any) -> None:
+        try:
+            check(*arguments)
+            status = quick(*arguments)
+        except (packing.error, ctypes.ArgumentError, TypeError):
+            return call(*arguments)
+        if status:
+            raise failure(status)
+        return None
+
+    return call_quickly
 
 
 def fitting(name: str, number: Any) -> int:
@@ -56,7 +88,7 @@ def fitting(name: str, number: Any) -> int:
         whole = operator.index(number)
     except TypeError:
         raise errors.InvalidArgument(f"{name} is {number!r}, not a whole number") from None
-    if not -(1 << 63) <= whole < 1 << 63:
+    if not _LEAST <= whole <= _MOST:
         raise errors.InvalidArgument(f"{name} is {number}, which does not fit 64 bits")
     return whole
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._library import REF, failure, library
+from ._library import INVALID_ARGUMENT, REF, failure, library
 from .arrays import CPU, NAMES
 
 _all_reduce = library["r4d_comm_all_reduce"]
@@ -12,35 +12,56 @@ _all_reduce = library["r4d_comm_all_reduce"]
 _all_reduce.argtypes = [REF] * 7
 
 
-def quick_sum(handle: int, ordinal: int) -> Callable[[Any, Any], Any]:
-    """A function of `x` and `out` that gives the result, or None for all but the plainest call."""
+def quick_sum(handle: int, ordinal: int, owner: object) -> Callable[[Any, Any], Any]:
+    """A function of `x` and `out` that gives the result, or None for all but the plainest call.
+
+    It keeps `owner` alive. After None nothing has been launched, and the usual path says why.
+    """
     if (torch := sys.modules.get("torch")) is None:
         return lambda x, out: None
     tensor, empty_like, on_gpu = torch.Tensor, torch.empty_like, ordinal != CPU
     codes = {getattr(torch, name): code for code, name in enumerate(NAMES)}
     current_stream = torch._C._cuda_getCurrentRawStream if on_gpu else None
+    # Unbound methods are quicker to call.
+    is_contiguous, is_neg = tensor.is_contiguous, tensor.is_neg
+    count, address = tensor.numel, tensor.data_ptr
+    is_compiling = torch.compiler.is_dynamo_compiling
+    # This is true under make_fx and torch.export.
+    is_intercepted = torch.overrides.has_torch_function_unary
 
     # The library itself refuses a tensor on another GPU.
     def call(x: Any, out: Any) -> Any:
-        if type(x) is not tensor or (code := codes.get(dtype := x.dtype)) is None:
+        if is_compiling() or type(x) is not tensor or is_intercepted(x):
             return None
-        if not (x.is_cuda if on_gpu else x.is_cpu) or not x.is_contiguous() or x.is_neg():
+        if (code := codes.get(dtype := x.dtype)) is None:
             return None
-        numel = x.numel()
-        if out is None:
-            out = empty_like(x)
-        elif out is not x and not (
-            type(out) is tensor
-            and out.dtype is dtype
-            and out.numel() == numel
-            and (out.is_cuda if on_gpu else out.is_cpu)
-            and out.is_contiguous()
-            and not out.is_neg()
-        ):
-            return None
+        try:
+            if not (x.is_cuda if on_gpu else x.is_cpu) or not is_contiguous(x) or is_neg(x):
+                return None
+            # Under torch.jit.trace it is a tensor.
+            if type(numel := count(x)) is not int:
+                return None
+            if out is None:
+                out = empty_like(x)
+            elif out is not x and not (
+                type(out) is tensor
+                and out.dtype is dtype
+                and count(out) == numel
+                and (out.is_cuda if on_gpu else out.is_cpu)
+                and is_contiguous(out)
+                and not is_neg(out)
+            ):
+                return None
+            source = address(x)
+            target = source if out is x else address(out)
+        except RuntimeError:
+            return None  # A tensor without memory of its own, as under torch.vmap.
         stream = current_stream(ordinal) if current_stream else 0
-        if status := _all_reduce(handle, x.data_ptr(), out.data_ptr(), numel, code, 0, stream):
+        if status := _all_reduce(handle, source, target, numel, code, 0, stream):
+            if status == INVALID_ARGUMENT:
+                return None
             raise failure(status)
         return out
 
+    call.owner = owner  # type: ignore[attr-defined]
     return call

@@ -1,16 +1,18 @@
 """Torch tensors, NumPy arrays and DLPack exporters, seen as addresses."""
 
 import ctypes
+import functools
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._library import parse_dtype
+from . import _streams
+from ._library import fitting, parse_dtype
 from .errors import InvalidArgument, Unsupported
 
-CPU = -1
+CPU = _streams.CPU
 # In the order of their numbers in C.
 NAMES = (
     "bfloat16",
@@ -45,7 +47,7 @@ class Array:
     @classmethod
     def at(cls, address: int, shape: int | Sequence[int], dtype: Any, device: int) -> "Array":
         code = parse_dtype(dtype)
-        return cls(address, as_shape(shape), NAMES[code], SIZES[code], device)
+        return cls(fitting("address", address), as_shape(shape), NAMES[code], SIZES[code], device)
 
     @property
     def numel(self) -> int:
@@ -61,7 +63,13 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     sizes = tuple(shape) if hasattr(shape, "__iter__") else (shape,)
     if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
         raise InvalidArgument(f"shape {shape!r} is not made of whole numbers from 0 up")
-    return tuple(map(int, sizes))
+    whole = tuple(fitting("a dimension", size) for size in sizes)
+    fitting(f"the element count of shape {whole}", math.prod(whole))
+    return whole
+
+
+def place(device: int) -> str:
+    return "the CPU" if device == CPU else f"cuda:{device}"
 
 
 def is_tensor(x: object) -> bool:
@@ -69,21 +77,71 @@ def is_tensor(x: object) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
-def _is_numpy(x: object) -> bool:
+def is_numpy(x: object) -> bool:
     return "numpy" in sys.modules and isinstance(x, sys.modules["numpy"].ndarray)
+
+
+def is_exporter(x: object) -> bool:
+    """Whether it is a GPU's array that r4d knows only through DLPack, if it is a GPU's at all."""
+    return not is_tensor(x) and hasattr(x, "__dlpack__")
+
+
+@functools.lru_cache(256)
+def _hashable_dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_name(dtype: Any) -> str:
+    """NumPy takes microseconds to spell one."""
+    spell = _hashable_dtype_name if dtype.__hash__ else _hashable_dtype_name.__wrapped__
+    return spell(dtype)
+
+
+def unwrapped(name: str, x: Any) -> Any:
+    """The tensor that holds the values of `x`, or an error that names the kind of `x`."""
+    torch, kind = sys.modules["torch"], type(x)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        collectives = sys.modules.get("torch.distributed._functional_collectives")
+        if collectives and kind is collectives.AsyncCollectiveTensor:
+            return unwrapped(name, x.trigger_wait())
+        raise InvalidArgument(
+            f"{name} is a {kind.__name__}, which has no memory of its own that r4d could use; pass "
+            "a plain tensor, such as the to_local() of a DTensor"
+        )
+    refuse_transforms(name, x)
+    return x
+
+
+def refuse_transforms(name: str, x: Any) -> None:
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x):
+        raise InvalidArgument(
+            f"{name} is a wrapper from a function transform such as torch.vmap or torch.func.grad, "
+            "which r4d's collectives do not support"
+        )
+
+
+def dense(name: str, x: Any) -> Any:
+    """`unwrapped`, and `Unsupported` for a tensor whose memory is not simply its elements."""
+    x = unwrapped(name, x)
+    is_plain = x.layout is sys.modules["torch"].strided and not (x.is_nested or x.is_quantized)
+    if not (is_plain and (x.is_cuda or x.is_cpu)):
+        raise Unsupported(f"{name} is not a dense tensor on the CPU or a GPU")
+    return x
 
 
 def view(name: str, x: Any, stream: int) -> Array:
     if is_tensor(x):
-        if not (x.is_cuda or x.is_cpu) or x.is_sparse:
-            raise Unsupported(f"{name} is not a dense tensor on the CPU or a GPU")
-        dtype = str(x.dtype).removeprefix("torch.")
+        x = dense(name, x)
+        dtype = _hashable_dtype_name(x.dtype)
         array = Array(x.data_ptr(), tuple(x.shape), dtype, x.itemsize, x.get_device(), x)
         contiguous = x.is_contiguous() and not (x.is_conj() or x.is_neg())
-    elif _is_numpy(x):
+    elif is_numpy(x):
         if x.dtype.hasobject:
             raise Unsupported(f"{name} holds Python objects")
-        array = Array(x.ctypes.data, x.shape, str(x.dtype), x.itemsize, CPU, x, x.flags.writeable)
+        if hasattr(x, "mask"):
+            raise InvalidArgument(f"{name} is a {type(x).__name__}, whose mask r4d would ignore")
+        dtype = _hashable_dtype_name(x.dtype)
+        array = Array(x.ctypes.data, x.shape, dtype, x.itemsize, CPU, x, x.flags.writeable)
         contiguous = x.flags.c_contiguous
     elif isinstance(x, Array):
         return x
@@ -99,27 +157,16 @@ def view(name: str, x: Any, stream: int) -> Array:
 def new_like(x: Any, shape: tuple[int, ...], stream: int) -> Any:
     """An uninitialised array of the same kind as `x`, for use on `stream`."""
     if is_tensor(x):
-        cuda = sys.modules["torch"].cuda
-        if not x.is_cuda or stream == current_stream(x.get_device()):
+        if not x.is_cuda or stream == _streams.of_torch(x.get_device()):
             return x.new_empty(shape)
         # Torch reuses memory in the order of the stream for which it was allocated.
-        with cuda.stream(
-            cuda.ExternalStream(stream, x.device) if stream else cuda.default_stream(x.device)
-        ):
+        with sys.modules["torch"].cuda.stream(_streams.as_torch_stream(stream, x.get_device())):
             return x.new_empty(shape)
-    if _is_numpy(x):
+    if is_numpy(x):
         return sys.modules["numpy"].empty(shape, x.dtype)
     if hasattr(x, "__array_namespace__"):
         return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
     raise InvalidArgument(f"r4d cannot make another {type(x).__name__}; pass out=")
-
-
-def current_stream(device: int) -> int:
-    """Torch's, if the host uses torch on a GPU; otherwise the default stream."""
-    torch = sys.modules.get("torch")
-    if device == CPU or torch is None or not torch.cuda.is_initialized():
-        return 0
-    return int(torch._C._cuda_getCurrentRawStream(device))
 
 
 def wrap(raw: Array, shape: tuple[int, ...], dtype: Any) -> Any:

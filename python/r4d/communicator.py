@@ -1,23 +1,28 @@
 """The communicator. `docs/communicator.md` has the rules."""
 
+import contextlib
 import ctypes
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from . import _comm_calls as c
-from . import arrays, queries
+from . import _interrupts, _lifetime, _settings, arrays, queries
+from ._call import Call
 from ._library import INT, fetch, fitting, parse_reduce, sized, spelling
 from ._quick import quick_sum
+from ._tracing import untraced
 from .arrays import Array
-from .errors import InvalidArgument, Unsupported
+from .errors import Error, InvalidArgument, Unsupported
 from .norm import Norms
 from .sampler import Sampler
 
 _DEFAULT_MAX_BYTES = 8 << 20
+# As `timeout_ms`, it tells the other ranks that this one has a setting which is not valid.
+_UNREADABLE = -1
 
 
 @dataclass(frozen=True)
@@ -30,22 +35,12 @@ class Progress:
     total_chunks: int
 
 
-def _positive(name: str, number: Any) -> int:
-    """C takes 0 for "the default", which Python spells None."""
-    if number is None:
-        return 0
-    if fitting(name, number) <= 0:
-        raise InvalidArgument(f"{name} is {number}; it must be above 0")
-    return int(number)
-
-
-def _config(rank: int, world_size: int, device: Any, max_bytes: int) -> Any:
+def _config(rank: int, world_size: int, device: Any) -> Any:
     return sized(
         c.Config,
         rank=fitting("rank", rank),
         world_size=fitting("world_size", world_size),
         device=spelling(f"cuda:{device}" if isinstance(device, int) else device),
-        max_bytes=_positive("max_bytes", max_bytes),
     )
 
 
@@ -53,9 +48,9 @@ def workspace_bytes(
     world_size: int, device: Any = "cuda", max_bytes: int = _DEFAULT_MAX_BYTES
 ) -> int:
     """The size of a rank's workspace, and so of each of a `Communicator`'s `buffers`."""
-    return int(
-        fetch(c.workspace_bytes, INT, ctypes.byref(_config(0, world_size, device, max_bytes)))
-    )
+    config = _config(0, world_size, device)
+    config.max_bytes = _settings.byte_count("max_bytes", max_bytes)
+    return int(fetch(c.workspace_bytes, INT, ctypes.byref(config)))
 
 
 class Communicator(Norms, Sampler):
@@ -65,9 +60,9 @@ class Communicator(Norms, Sampler):
     own all-gather of bytes; or through `buffers`, the addresses of zeroed memory from every rank
     that the host has mapped, each of `workspace_bytes(...)`, and perhaps their `multicast` address.
 
-    `max_bytes` sizes the workspace, not the message. `timeout` is in seconds; by default it is
-    `R4D_TIMEOUT_MS`, or ten minutes. `exact=False` also allows sums in the switch's own order.
-    `tuning` changes the cost model or sets crossovers, as `R4D_TUNING` does.
+    `max_bytes` sizes the workspace, not the message. `timeout` is seconds or a `timedelta`; by
+    default it is `R4D_TIMEOUT_MS`, or ten minutes. `exact=False` also allows sums in the switch's
+    own order. `tuning` changes the cost model or sets crossovers, as `R4D_TUNING` does.
     """
 
     def __init__(
@@ -81,25 +76,32 @@ class Communicator(Norms, Sampler):
         buffers: Sequence[int] | None = None,
         multicast: int = 0,
         max_bytes: int = _DEFAULT_MAX_BYTES,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         exact: bool = True,
         tuning: str | None = None,
     ) -> None:
         if sum(way is not None for way in (rendezvous, exchange, buffers)) != 1:
             raise InvalidArgument("give exactly one of rendezvous, exchange and buffers")
-        config = _config(rank, world_size, device, max_bytes)
-        if timeout is not None:
-            if not (hasattr(timeout, "__float__") and 0 < timeout < 1e9):
-                raise InvalidArgument(f"timeout is {timeout!r}; give seconds, up to a year's")
-            config.timeout_ms = math.ceil(timeout * 1000)
-        config.inexact = not exact
+        _interrupts.watch_main_thread()
+        _interrupts.watch_sigint()
+        _lifetime.release_dropped()
+        config, refusal = _config(rank, world_size, device), None
         config.tuning = None if tuning is None else spelling(tuning)
-        if exchange is not None:
-            self._handle = _create_by_exchange(config, exchange)
-        elif buffers is not None:
-            self._handle = _create_on_buffers(config, buffers, multicast)
-        else:
-            self._handle = fetch(c.create, INT, ctypes.byref(config), spelling(rendezvous))
+        try:
+            config.max_bytes = _settings.byte_count("max_bytes", max_bytes)
+            config.timeout_ms = _settings.milliseconds(timeout)
+            config.inexact = not _settings.switch("exact", exact)
+        except InvalidArgument as error:
+            config.timeout_ms, refusal = _UNREADABLE, error
+        try:
+            if exchange is not None:
+                self._handle = _create_by_exchange(config, exchange)
+            elif buffers is not None:
+                self._handle = _create_on_buffers(config, buffers, multicast)
+            else:
+                self._handle = fetch(c.create, INT, ctypes.byref(config), spelling(rendezvous))
+        except Error as error:
+            raise (refusal or error) from None
 
         info = sized(c.Info)
         c.info(self._handle, ctypes.byref(info))
@@ -109,10 +111,11 @@ class Communicator(Norms, Sampler):
         self.workspace_bytes: int = info.workspace_bytes
         self.link: str = info.link.decode()
         self.multimem = bool(info.multimem)
-        self._ordinal = info.device
-        self._quick_sum = quick_sum(self._handle, info.device)
-        self._is_closed = False
-        self._registered: list[Array] = []
+        self._resources = _lifetime.Resources(
+            self._handle, info.device, repr(self), is_adopted=buffers is not None
+        )
+        self._owner = self._resources.owner()
+        self._quick_sum = quick_sum(self._handle, info.device, self._owner)
 
     def all_reduce(
         self,
@@ -124,18 +127,25 @@ class Communicator(Norms, Sampler):
         stream: Any = None,
     ) -> Any:
         """The reduction of every rank's `x`. `out=x` works in place."""
-        is_plain = kernel is None and stream is None and op == "sum"
-        if is_plain and (result := self._quick_sum(x, out)) is not None:
+        if (
+            kernel is None
+            and stream is None
+            and op == "sum"
+            and (result := self._quick_sum(x, out)) is not None
+        ):
             return result
-        stream = self._stream(stream)
-        source = self._view("x", x, stream)
+        return self._all_reduce(x, out, op, kernel, stream)
+
+    @untraced
+    def _all_reduce(self, x: Any, out: Any, op: Any, kernel: str | None, stream: Any) -> Any:
+        call = Call(self._resources, stream, x)
+        source = call.view("x", x)
         code = _reducible(source)
-        out, target = self._result("out", out, x, [source.dtype], source.shape, stream)
-        c.all_reduce[kernel](
-            self._handle, source.address, target, source.numel, code, parse_reduce(op), stream
-        )
+        out, target = call.result("out", out, x, [source.dtype], source.shape)
+        call.run(c.all_reduce[kernel], source.address, target, source.numel, code, parse_reduce(op))
         return out
 
+    @untraced
     def reduce_scatter(
         self,
         x: Any,
@@ -146,8 +156,8 @@ class Communicator(Norms, Sampler):
         stream: Any = None,
     ) -> Any:
         """This rank's part of the reduction, split along the first dimension."""
-        stream = self._stream(stream)
-        source = self._view("x", x, stream)
+        call = Call(self._resources, stream, x)
+        source = call.view("x", x)
         code = _reducible(source)
         if not source.shape or source.shape[0] % self.world_size:
             raise InvalidArgument(
@@ -155,28 +165,28 @@ class Communicator(Norms, Sampler):
                 f"among {self.world_size} ranks"
             )
         shape = (source.shape[0] // self.world_size, *source.shape[1:])
-        out, target = self._result("out", out, x, [source.dtype], shape, stream)
-        c.reduce_scatter[kernel](
-            self._handle, source.address, target, source.numel, code, parse_reduce(op), stream
+        out, target = call.result("out", out, x, [source.dtype], shape)
+        call.run(
+            c.reduce_scatter[kernel], source.address, target, source.numel, code, parse_reduce(op)
         )
         return out
 
+    @untraced
     def all_gather(
         self, x: Any, out: Any = None, kernel: str | None = None, *, stream: Any = None
     ) -> Any:
         """Every rank's `x`, of any dtype, joined along the first dimension."""
-        stream = self._stream(stream)
-        source = self._view("x", x, stream)
+        call = Call(self._resources, stream, x)
+        source = call.view("x", x)
         rows, *rest = source.shape or (1,)
-        out, target = self._result(
-            "out", out, x, [source.dtype], (rows * self.world_size, *rest), stream
-        )
+        out, target = call.result("out", out, x, [source.dtype], (rows * self.world_size, *rest))
         numel, code = source.numel, source.code
         if code is None:
             numel, code = numel * source.itemsize, arrays.U8
-        c.all_gather[kernel](self._handle, source.address, target, numel, code, stream)
+        call.run(c.all_gather[kernel], source.address, target, numel, code)
         return out
 
+    @untraced
     def broadcast(
         self,
         x: Any,
@@ -192,11 +202,11 @@ class Communicator(Norms, Sampler):
         `progress` is called before the first chunk and after each, and makes the call block. If it
         raises, every rank stops with an error. `start_element` resumes at a chunk boundary.
         """
-        stream = self._stream(stream)
-        array = self._view("x", x, stream, written=root != self.rank)
+        call = Call(self._resources, stream, x)
+        array = call.view("x", x, written=root != self.rank)
         if fitting("start_element", start_element) < 0:
             raise InvalidArgument(f"start_element is {start_element}")
-        budget = _positive("max_chunk_bytes", max_chunk_bytes)
+        budget = _settings.byte_count("max_chunk_bytes", max_chunk_bytes)
         options = sized(
             c.BroadcastOptions,
             max_chunk_bytes=budget,
@@ -214,20 +224,14 @@ class Communicator(Norms, Sampler):
             if progress is not None:
                 options.progress = c.Reporter(relay)
             code = arrays.U8 if array.code is None else array.code
-            c.broadcast(
-                self._handle,
-                array.address,
-                array.numel,
-                code,
-                fitting("root", root),
-                ctypes.byref(options),
-                stream,
-            )
+            root = fitting("root", root)
+            call.run(c.broadcast, array.address, array.numel, code, root, ctypes.byref(options))
         return x
 
+    @untraced
     def barrier(self, *, stream: Any = None) -> None:
         """Later work on the stream waits until every rank is here. On the CPU, the caller does."""
-        c.barrier(self._handle, self._stream(stream))
+        Call(self._resources, stream).run(c.barrier)
 
     def select(self, op: str, **geometry: Any) -> str | None:
         """Like `r4d.select`, for this group, and alike on all ranks. `numel` counts the input."""
@@ -240,11 +244,18 @@ class Communicator(Norms, Sampler):
     def check(self) -> None:
         """Raises if a kernel that has run has failed. It does not synchronise."""
         c.check(self._handle)
+        self._resources.let_go_of_finished()
+
+    def synchronize(self) -> None:
+        """Waits for this communicator's kernels, on any stream or in graphs, and then checks."""
+        c.synchronize(self._handle)
+        self._resources.let_go_of_finished()
 
     def abort(self) -> None:
         """Ends this rank's waits and its peers', for good. Any thread may call it."""
         c.abort(self._handle)
 
+    @untraced
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
         """An array on which collectives skip the staging copy. All ranks call together.
 
@@ -256,49 +267,64 @@ class Communicator(Norms, Sampler):
 
     def allocate(self, size: int) -> Array:
         """`empty` as plain bytes, for hosts without torch or NumPy."""
-        address, owner = INT(), _Owner()
+        _lifetime.release_dropped()
+        address, ordinal = INT(), self._resources.ordinal
         buffer = fetch(c.alloc, INT, self._handle, fitting("size", size), ctypes.byref(address))
-        weakref.finalize(owner, c.buffer_free, buffer).atexit = False
-        return Array(address.value, (size,), "uint8", 1, self._ordinal, owner)
+        owner = _lifetime.buffer_owner(buffer, ordinal)
+        return Array(address.value, (size,), "uint8", 1, ordinal, owner)
 
+    @untraced
     def register(self, x: Any) -> None:
         """Lets collectives within `x` skip the staging copy, if the peers can map its memory.
 
-        All ranks call together. `x` is kept alive until `unregister` or `close`.
+        All ranks call together. That memory is kept until `unregister` or `close`.
         """
-        array = self._view("x", x, self._stream(None), written=True)
+        _lifetime.release_dropped()
+        array = Call(self._resources, None, x).view("x", x, written=True)
         c.register(self._handle, array.address, array.numel * array.itemsize)
-        self._registered.append(array)
+        # A storage keeps its memory when its tensor is given another.
+        keeper = array.owner.untyped_storage() if arrays.is_tensor(array.owner) else None
+        self._resources.registered.append((x, array, keeper))
 
+    @untraced
     def unregister(self, x: Any) -> None:
         """Undoes `register` or `empty`. All ranks call together, on what they shared together."""
-        address = self._view("x", x, self._stream(None)).address
+        _lifetime.release_dropped()
+        registered = self._resources.registered
+        # `x` may have been given other memory since.
+        addresses = [array.address for given, array, _ in registered if given is x]
+        address = (addresses or [Call(self._resources, None, x).view("x", x).address])[-1]
         c.unregister(self._handle, address)
-        if found := [i for i, array in enumerate(self._registered) if array.address == address]:
-            del self._registered[found[-1]]
+        if found := [i for i, entry in enumerate(registered) if entry[1].address == address]:
+            del registered[found[-1]]
 
     def close(self) -> None:
-        """Waits for the device, and frees the workspace. Closing again does nothing."""
-        if not self._is_closed:
-            self._is_closed = True
-            c.close(self._handle)
-            self._registered.clear()
+        """Waits for this communicator's kernels, and frees it. Closing again does nothing.
+
+        Having closed, it raises any failure that no call has raised yet, unless this rank aborted.
+        """
+        try:
+            self._resources.close()
+        finally:
+            _lifetime.release_dropped()
 
     def __enter__(self) -> "Communicator":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         # The peers will never get the calls that the exception skipped.
-        if kind is not None and not self._is_closed:
-            self.abort()
+        if kind is not None:
+            # It may be closed already, or be a forked child's copy.
+            with contextlib.suppress(InvalidArgument):
+                self.abort()
         self.close()
+
+    def __deepcopy__(self, _: object) -> "Communicator":
+        """A copy of a model shares its communicator, as it must."""
+        return self
 
     def __repr__(self) -> str:
         return f"<r4d.Communicator: rank {self.rank} of {self.world_size} on {self.device}>"
-
-
-class _Owner:
-    """Lives as long as a buffer is in use."""
 
 
 def _reducible(array: Array) -> int:
@@ -327,5 +353,6 @@ def _create_on_buffers(config: Any, buffers: Sequence[int], multicast: int) -> i
     if len(buffers) != config.world_size:
         raise InvalidArgument(f"there are {len(buffers)} buffers for {config.world_size} ranks")
     addresses = (INT * len(buffers))(*(fitting("a buffer", address) for address in buffers))
+    multicast = fitting("multicast", multicast)
     size = fetch(c.workspace_bytes, INT, ctypes.byref(config))
     return int(fetch(c.create_on_buffers, INT, ctypes.byref(config), addresses, size, multicast))

@@ -4,11 +4,13 @@ import ctypes
 import math
 from typing import Any, NamedTuple
 
+from ._call import Call
 from ._library import INT, REF, bind, parse_dtype, real, sized, struct
-from ._seat import Seat
+from ._lifetime import Resources
+from ._tracing import untraced
 from .errors import InvalidArgument
 
-_Call = struct(
+_Terms = struct(
     **dict.fromkeys(["rows", "cols", "dtype", "inp", "residual", "weight"], INT),
     eps=ctypes.c_double,
     **dict.fromkeys(["unit_offset", "out", "residual_out", "scale_out"], INT),
@@ -24,7 +26,10 @@ class Normed(NamedTuple):
     """For fp8 output, an fp32 for each row, by which to multiply it; otherwise None."""
 
 
-class Norms(Seat):
+class Norms:
+    _resources: Resources
+
+    @untraced
     def allreduce_rmsnorm(
         self,
         x: Any,
@@ -44,34 +49,32 @@ class Norms(Seat):
         `unit_offset` uses `1 + weight`. `fp8` gives e4m3fn, which NumPy gets as bytes, and a scale
         for each row. `out` and `residual_out` may be `x` or `residual` themselves.
         """
-        stream = self._stream(stream)
-        source = self._view("x", x, stream)
+        call = Call(self._resources, stream, x)
+        source = call.view("x", x)
         shape, like = source.shape, [source.dtype]
         if not shape:
             raise InvalidArgument("x has no dimension to normalise")
         if scale_out is not None and not fp8:
             raise InvalidArgument("scale_out needs fp8=True")
-        call = sized(
-            _Call,
+        terms = sized(
+            _Terms,
             rows=math.prod(shape[:-1]),
             cols=shape[-1],
             dtype=parse_dtype(source.dtype),
             inp=source.address,
-            weight=self._input("weight", weight, like, shape[-1:], stream).address,
+            weight=call.input("weight", weight, like, shape[-1:]).address,
             eps=real("eps", eps),
             unit_offset=bool(unit_offset),
         )
         if residual is not None:
-            call.residual = self._input("residual", residual, like, shape, stream).address
+            terms.residual = call.input("residual", residual, like, shape).address
         # DLPack's names for fp8 are not ours to read.
         dtypes = ["float8_e4m3fn", "uint8", "opaque8"] if fp8 else like
-        out, call.out = self._result("out", out, x, dtypes, shape, stream)
-        residual_out, call.residual_out = self._result(
-            "residual_out", residual_out, x, like, shape, stream
-        )
+        out, terms.out = call.result("out", out, x, dtypes, shape)
+        residual_out, terms.residual_out = call.result("residual_out", residual_out, x, like, shape)
         if fp8:
-            scale_out, call.scale_out = self._result(
-                "scale_out", scale_out, x, ["float32"], (*shape[:-1], 1), stream
+            scale_out, terms.scale_out = call.result(
+                "scale_out", scale_out, x, ["float32"], (*shape[:-1], 1)
             )
-        _run(self._handle, ctypes.byref(call), stream)
+        call.run(_run, ctypes.byref(terms))
         return Normed(out, residual_out, scale_out)

@@ -1,9 +1,12 @@
 """What this library is, and what it can serve."""
 
+import contextlib
 import ctypes
 import json
 import operator
 import os
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any, TypedDict
 
@@ -76,7 +79,11 @@ def ask(function: Callable[..., None], op: object, geometry: dict[str, Any]) -> 
     """The answer of a C function that has the form of `r4d_select`."""
     try:
         return str(fetch(function, TEXT, *_question(op, geometry)).decode())
-    except Unsupported:
+    except Unsupported as reason:
+        # A mistyped variable must not pass for an ordinary fallback. But `select` never raises.
+        if re.search(r'R4D_\w+ is "|\(R4D_TUNING', str(reason)):
+            with contextlib.suppress(RuntimeWarning):
+                warnings.warn(f"r4d is not used: {reason}", RuntimeWarning, stacklevel=3)
         return None
 
 

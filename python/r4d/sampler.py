@@ -4,8 +4,10 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._call import Call, expect
 from ._library import INT, REF, bind, fitting, parse_dtype, real, sized, struct
-from ._seat import Seat
+from ._lifetime import Resources
+from ._tracing import untraced
 from .errors import InvalidArgument
 
 _CANDIDATES = 32
@@ -17,7 +19,7 @@ _Markov = struct(
     **dict.fromkeys(["slot_of_token", "slot_dtype", "cache", "cache_stride", "slots"], INT),
     **dict.fromkeys(["w1", "w2", "rank"], INT),
 )
-_Call = struct(
+_Terms = struct(
     **dict.fromkeys(["rows", "shard_size", "vocab_offset", "logits", "logits_stride"], INT),
     **dict.fromkeys(["dtype", "keys", "sample"], INT),
     temperature=ctypes.c_double,
@@ -52,7 +54,10 @@ class Sampled(NamedTuple):
     """[B] int32: 0, or 1 for an invalid row, or 2 if the exchange failed"""
 
 
-class Sampler(Seat):
+class Sampler:
+    _resources: Resources
+
+    @untraced
     def sample_top32(
         self,
         logits: Any,
@@ -73,34 +78,34 @@ class Sampler(Seat):
         and position. `sample` is a bool for each row; False takes the best token. `markov` is a
         `Markov`, or any object or mapping with its names. `out` is an earlier result to overwrite.
         """
-        stream = self._stream(stream)
-        source, stride = self._strided("logits", logits, 2, stream)
+        call = Call(self._resources, stream, logits)
+        source, stride = call.strided("logits", logits, 2)
         rows, width = source.shape
         if fitting("vocab_offset", vocab_offset) < 0:
             raise InvalidArgument(f"vocab_offset is {vocab_offset}, below zero")
-        call = sized(
-            _Call,
+        terms = sized(
+            _Terms,
             rows=rows,
             shard_size=width,
             vocab_offset=vocab_offset,
             logits=source.address,
             logits_stride=stride,
             dtype=parse_dtype(source.dtype),
-            keys=self._input("keys", keys, ["int64", "uint64"], (rows, 3), stream).address,
+            keys=call.input("keys", keys, ["int64", "uint64"], (rows, 3)).address,
             temperature=real("temperature", temperature),
             step=fitting("step", step),
         )
         if sample is not None:
             flags = ["bool", "uint8", "opaque8"]
-            call.sample = self._input("sample", sample, flags, (rows,), stream).address
+            terms.sample = call.input("sample", sample, flags, (rows,)).address
         if markov is not None:
-            call.markov = ctypes.pointer(self._bias(markov, previous, rows, width, stream))
+            terms.markov = ctypes.pointer(_bias(call, markov, previous, rows, width))
         given = Sampled(*_fields("out", out, Sampled._fields)) if out is not None else None
 
         def result(name: str, dtype: str, *shape: int) -> Any:
             place = None if given is None else getattr(given, name)
-            made, address = self._result(name, place, logits, [dtype], (rows, *shape), stream)
-            setattr(call, name, address)
+            made, address = call.result(name, place, logits, [dtype], (rows, *shape))
+            setattr(terms, name, address)
             return made
 
         drawn = Sampled(
@@ -109,35 +114,34 @@ class Sampler(Seat):
             result("q", "float32", _CANDIDATES),
             result("error", "int32"),
         )
-        _run(self._handle, ctypes.byref(call), stream)
+        call.run(_run, ctypes.byref(terms))
         return drawn
 
-    def _bias(self, markov: Any, previous: Any, rows: int, width: int, stream: int) -> Any:
-        given = Markov(*_fields("markov", markov, Markov._fields))
-        w1 = self._view("w1", given.w1, stream)
-        if len(w1.shape) != 2:
-            raise InvalidArgument(f"w1 has shape {w1.shape}, not [vocabulary, rank]")
-        tokens, rank = self._expect("w1", w1, _BF16, w1.shape).shape
-        slot_of_token = self._input(
-            "slot_of_token", given.slot_of_token, _INDICES, (tokens,), stream
-        )
-        cache, cache_stride = self._strided("cache", given.cache, 2, stream)
-        earlier, earlier_stride = self._strided("previous", previous, 1, stream)
-        return sized(
-            _Markov,
-            previous=self._expect("previous", earlier, _INDICES, (rows,)).address,
-            previous_stride=earlier_stride,
-            previous_dtype=earlier.code,
-            vocab_size=tokens,
-            slot_of_token=slot_of_token.address,
-            slot_dtype=slot_of_token.code,
-            cache=self._expect("cache", cache, _BF16, (cache.shape[0], width)).address,
-            cache_stride=cache_stride,
-            slots=cache.shape[0],
-            w1=w1.address,
-            w2=self._input("w2", given.w2, _BF16, (width, rank), stream).address,
-            rank=rank,
-        )
+
+def _bias(call: Call, markov: Any, previous: Any, rows: int, width: int) -> Any:
+    given = Markov(*_fields("markov", markov, Markov._fields))
+    w1 = call.view("w1", given.w1)
+    if len(w1.shape) != 2:
+        raise InvalidArgument(f"w1 has shape {w1.shape}, not [vocabulary, rank]")
+    tokens, rank = expect("w1", w1, _BF16, w1.shape).shape
+    slot_of_token = call.input("slot_of_token", given.slot_of_token, _INDICES, (tokens,))
+    cache, cache_stride = call.strided("cache", given.cache, 2)
+    earlier, earlier_stride = call.strided("previous", previous, 1)
+    return sized(
+        _Markov,
+        previous=expect("previous", earlier, _INDICES, (rows,)).address,
+        previous_stride=earlier_stride,
+        previous_dtype=earlier.code,
+        vocab_size=tokens,
+        slot_of_token=slot_of_token.address,
+        slot_dtype=slot_of_token.code,
+        cache=expect("cache", cache, _BF16, (cache.shape[0], width)).address,
+        cache_stride=cache_stride,
+        slots=cache.shape[0],
+        w1=w1.address,
+        w2=call.input("w2", given.w2, _BF16, (width, rank)).address,
+        rank=rank,
+    )
 
 
 def _fields(name: str, holder: Any, names: tuple[str, ...]) -> list[Any]:

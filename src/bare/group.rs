@@ -49,6 +49,7 @@ impl<const W: usize> Found<W> {
             seq: self.seq.address,
             stage_bytes: STAGE_BYTES,
             slot_bytes: self.slot_bytes,
+            trims_argument: false,
         }
     }
 
@@ -71,7 +72,12 @@ impl<const W: usize> Found<W> {
     fn check_outside_buffers(&self, array: &Array) -> Result<()> {
         [(&self.scratch[0], "my_scratch"), (&self.flags[0], "my_flags")].into_iter().try_for_each(
             |(own, name)| {
-                array.check_apart(&Array { name, address: own.address, bytes: own.bytes })
+                array.check_apart(&Array {
+                    name,
+                    address: own.address,
+                    bytes: own.bytes,
+                    allocation: 0,
+                })
             },
         )
     }

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, ensure};
-use crate::identity::this_process;
+use crate::identity::{check_build, this_build, this_process};
 use crate::platform::{Platform, Ticket};
 
 pub const HANDLE_BYTES: usize = size_of::<Handle>();
@@ -14,6 +14,7 @@ const MAGIC: [u8; 4] = *b"r4d\x01";
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Handle {
     magic: [u8; 4],
+    /// `this_build`.
     release: [u8; 28],
     checksum: u32,
     platform: u32,
@@ -46,7 +47,7 @@ impl Handle {
         let failure = verdict.as_ref().err().map(ToString::to_string).unwrap_or_default();
         let mut handle = Self {
             magic: MAGIC,
-            release: padded(crate::VERSION),
+            release: padded(this_build()),
             checksum: 0,
             platform: platform as u32,
             process: this_process()?,
@@ -72,12 +73,7 @@ impl Handle {
             "the handle is not one from ar_ipc_alloc"
         );
         if let Some(release) = bytes.get(4..32).map(unpadded) {
-            ensure!(
-                release == crate::VERSION,
-                Mismatch,
-                "the peer runs r4d {release:?}, and this rank {}; all ranks need the same release",
-                crate::VERSION
-            );
+            check_build("the peer", &release)?;
         }
         ensure!(
             bytes.len() == HANDLE_BYTES,

@@ -51,6 +51,7 @@ fn run(device: &'static dyn Device) -> Result<&'static Program> {
         seq,
         stage_bytes: ROOM,
         slot_bytes: ROOM,
+        trims_argument: false,
     };
 
     for (dtype, bytes) in Dtype::TUNED.into_iter().flat_map(|dtype| LENGTHS.map(|n| (dtype, n))) {

@@ -9,6 +9,7 @@ use super::Communicator;
 use crate::algorithm::Algorithm;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
+use crate::interrupt;
 use crate::launch::{Array, Call};
 use crate::platform::Stream;
 use crate::platform::abi::Terms;
@@ -45,7 +46,7 @@ impl Communicator {
     /// Enqueues a barrier: later work on `stream` waits until every rank has reached its own.
     ///
     /// # Safety
-    /// It runs after this communicator's earlier collectives, and before its later ones.
+    /// As for [`enqueue`](Self::enqueue).
     pub unsafe fn enqueue_barrier(&self, stream: Stream) -> Result<()> {
         self.agree(Terms { words: [u64::MAX; 5], ..Terms::default() }, stream).map(drop)
     }
@@ -103,16 +104,15 @@ impl Communicator {
         let all_listen = self.agree(terms, stream)?;
         let mut report = |done: u64| {
             let Some(progress) = options.progress.as_mut() else { return Ok(()) };
-            self.device().wait_for(stream)?;
-            self.check()?;
+            self.wait_for_last_call()?;
             let (completed_chunks, total_chunks) = (done.div_ceil(chunk), numel.div_ceil(chunk));
-            let stops = progress(Progress {
+            let now = Progress {
                 completed_elements: done,
                 total_elements: numel,
                 completed_chunks,
                 total_chunks,
-            })
-            .is_break();
+            };
+            let stops = interrupt::call_back(|| progress(now)).is_break();
             if all_listen {
                 self.agree(Terms { stops: stops.into(), ..terms }, stream)?;
             } else if stops {
@@ -143,7 +143,7 @@ impl Communicator {
                 ..Call::new(Algorithm::BroadcastChunked, dtype, at, at, count * width)
             };
             // SAFETY: the chunk lies in the array, for which the caller vouches.
-            unsafe { self.group().launch(&call, stream) }?;
+            self.in_order(stream, |group| unsafe { group.launch(&call, stream) })?;
             report(first + count)?;
         }
         // No rank may finish before every callback has had its last word.
@@ -156,13 +156,12 @@ impl Communicator {
     /// Runs the `agree` kernel. A rank that listens waits for it, and learns whether all do.
     fn agree(&self, terms: Terms, stream: Stream) -> Result<bool> {
         // SAFETY: it touches only the workspace.
-        unsafe { self.group().launch(&Call::agree(terms), stream) }?;
+        self.in_order(stream, |group| unsafe { group.launch(&Call::agree(terms), stream) })?;
         if terms.listens == 0 {
             return Ok(false);
         }
-        self.device().wait_for(stream)?;
-        self.check()?;
-        let outcome = self.watcher.outcome();
+        self.wait_for_last_call()?;
+        let outcome = self.health.watcher.outcome();
         match (outcome.dissenter.checked_sub(1), outcome.stopper.checked_sub(1)) {
             (Some(rank), _) => Err(error!(
                 Mismatch,

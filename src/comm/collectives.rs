@@ -27,11 +27,12 @@ pub struct Request<'a> {
 }
 
 impl Communicator {
-    /// Enqueues a collective on `stream`; on the CPU, runs it.
+    /// Enqueues a collective on `stream`, after this communicator's earlier ones on any stream; on the
+    /// CPU, runs it.
     ///
     /// # Safety
-    /// The arrays stay valid, and otherwise unused, until it has run. It runs after this
-    /// communicator's earlier collectives, and before its later ones.
+    /// The arrays stay valid, and otherwise unused, until it has run. If it is captured, the
+    /// replays of its graph overlap no other collective of this communicator.
     pub unsafe fn enqueue(&self, request: &Request, stream: Stream) -> Result<()> {
         let &Request { op, numel, dtype, .. } = request;
         let (world, rank) = (u64::from(self.world_size()), u64::from(self.rank));
@@ -72,21 +73,22 @@ impl Communicator {
             ..Call::new(algorithm, dtype, input.address, output.address, part.bytes)
         };
         // SAFETY: the workspace outlives the kernel, and the caller vouches for the arrays.
-        unsafe { self.group().launch(&call, stream) }
+        self.in_order(stream, |group| unsafe { group.launch(&call, stream) })
     }
 
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
     pub(crate) unsafe fn enqueue_rmsnorm(&self, norm: &RmsNorm, stream: Stream) -> Result<()> {
         // SAFETY: the layout's stages hold the longest row, and the caller vouches for the rest.
-        unsafe { norm.launch(&self.group(), stream, |_| Ok(())) }
+        self.in_order(stream, |group| unsafe { norm.launch(group, stream, |_| Ok(())) })
     }
 
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
     pub(crate) unsafe fn enqueue_sample(&self, sample: &Sample, stream: Stream) -> Result<()> {
+        let tally = self.workspace.start + Layout::TALLY;
         // SAFETY: the tally lies in the workspace, and the caller vouches for the rest.
-        unsafe { sample.launch(&self.group(), self.workspace.start + Layout::TALLY, stream) }
+        self.in_order(stream, |group| unsafe { sample.launch(group, tally, stream) })
     }
 
     /// The arrays that `algorithm` could use where they lie, or `None` if it never does.

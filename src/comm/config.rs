@@ -76,6 +76,8 @@ pub struct Config {
     pub exact: bool,
     /// Changes to the cost model, or crossovers; by default `R4D_TUNING`.
     pub tuning: Option<String>,
+    /// What is wrong with a setting that could not even be stored here.
+    pub(crate) refusal: Option<Error>,
 }
 
 impl Config {
@@ -89,6 +91,7 @@ impl Config {
             timeout: None,
             exact: true,
             tuning: None,
+            refusal: None,
         }
     }
 
@@ -112,18 +115,24 @@ impl Config {
 
     /// Checks the rest, and gives the timeout.
     pub(super) fn check(&self) -> Result<Duration> {
+        self.check_size()?;
+        self.timeout.map_or_else(settings::timeout, settings::checked_timeout)
+    }
+
+    fn check_size(&self) -> Result<()> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
         let max_bytes = self.max_bytes;
         ensure!(
             (1..=MAX_MESSAGE_BYTES).contains(&max_bytes),
             InvalidArgument,
             "max_bytes is {max_bytes}; it must be from 1 to {MAX_MESSAGE_BYTES}"
         );
-        self.timeout.map_or_else(settings::timeout, settings::checked_timeout)
+        Ok(())
     }
 
     /// Bytes in each of the buffers that [`Communicator::adopt`](super::Communicator::adopt) takes.
     pub fn workspace_bytes(&self) -> Result<u64> {
-        self.check_seat().and(self.check())?;
+        self.check_seat().and(self.check_size())?;
         // The vendors share one layout, so this need not start a driver to tell them apart.
         let platform = if self.device == Place::Cpu { Platform::Host } else { Platform::Cuda };
         Ok(super::Layout::new(platform, self.world_size.into(), self.max_bytes).bytes)

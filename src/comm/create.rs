@@ -2,18 +2,23 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::channel::introduction::{self, Exchange};
-use super::channel::{Channel, mapped::Mapped, star::Star};
+use super::channel::liveness::Liveness;
+use super::channel::{Channel, Wait, mapped::Mapped, socket::Socket, star::Star};
+use super::health::Health;
 use super::meeting::Meeting;
+use super::order::Order;
+use super::release::{self, UsedBy};
 use super::sharing::{Peers, Region, Seat};
 use super::{Communicator, Config, Layout};
 use crate::dtype::Dtype;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::fork::Owned;
 use crate::launch::{Array, Program, Watcher};
 use crate::platform::{Device, Link, Memory, Platform, SideStream, Uuid};
 use crate::select::{Setting, Tuning};
@@ -35,13 +40,12 @@ impl Communicator {
     pub fn rendezvous(config: &Config, name: &str) -> Result<Self> {
         let timeout = config.check_seat()?;
         ensure!(!name.is_empty(), InvalidArgument, "the rendezvous name is empty");
-        let star = Star::join(name, config.rank, config.world_size, Instant::now() + timeout);
-        create(
-            config,
-            Box::new(star.map_err(|cause| cause.within("the ranks could not meet"))?),
-            timeout,
-            None,
-        )
+        let star = join(config, name, timeout).map_err(|cause| match config.check() {
+            // It could not tell the others of its bad setting, but that is still what to mend.
+            Err(own) if cause.kind() != ErrorKind::Aborted => own,
+            _ => cause,
+        })?;
+        create(config, star, timeout, None)
     }
 
     /// Meets the other ranks through one call of the host's own all-gather, which gets this rank's
@@ -79,6 +83,38 @@ impl Communicator {
         let channel = unsafe { Mapped::new(device, buffers, config.rank as usize) }?;
         create(config, Box::new(channel), timeout, Some(adopted))
     }
+}
+
+fn join(config: &Config, name: &str, timeout: Duration) -> Result<Box<dyn Channel>> {
+    let star = Star::join(name, config.rank, config.world_size, &Wait::new(timeout, None));
+    Ok(Box::new(star.map_err(|cause| cause.within("the ranks could not meet"))?))
+}
+
+/// Ranks that met through adopted buffers go on over sockets, if they can all reach each other's.
+/// Only a socket shows that a peer has died.
+fn move_to_sockets(config: &Config, meeting: &mut Meeting) -> Result<()> {
+    let secret = || Ok([identity::random()?, identity::random()?]);
+    let mine = secret().map(|secret| (identity::this_machine().ok(), secret));
+    let all = meeting.share("identify its machine", mine)?;
+    let (machine, secret) = &all[0];
+    if machine.is_some() && all.iter().all(|(theirs, _)| theirs == machine) {
+        let star = join(config, &format!("{secret:x?}"), meeting.timeout)?;
+        *meeting = Meeting::new(star, meeting.timeout);
+    }
+    Ok(())
+}
+
+/// From here on, each rank hears when another leaves.
+fn watch_peers(meeting: &mut Meeting, health: &Health, rank: u32) -> Result<()> {
+    let step = "share a socket with its peers";
+    let pair = Socket::pair();
+    let shared = pair.as_ref().ok().map(|(_, shared)| shared.as_fd());
+    let all = meeting.pass(step, pair.as_ref().map(drop).map_err(Error::clone), shared)?;
+    let ends = all.into_iter().map(|((), end)| end);
+    let liveness = Liveness::start(pair?.0, ends, rank as usize, health.watcher.clone());
+    let liveness = meeting.vote("watch its peers", liveness)?;
+    health.liveness.get_or_init(|| liveness);
+    Ok(())
 }
 
 /// Refuses a list of mapped buffers that cannot be one for each rank of one machine.
@@ -133,16 +169,18 @@ struct Abilities {
 /// All that may wait for the device, and so must be done before any rank launches a kernel.
 struct Equipment {
     program: &'static Program,
-    watcher: Watcher,
-    side: Arc<dyn SideStream>,
+    order: Option<Order>,
+    health: Arc<Health>,
 }
 
 fn equip(config: &Config, timeout: Duration) -> Result<Equipment> {
     let device = config.device.device()?;
+    release::flush(device);
+    let (program, watcher) = (Program::on(device)?, Watcher::new(device, timeout, false)?);
     Ok(Equipment {
-        program: Program::on(device)?,
-        watcher: Watcher::new(device, timeout, false)?,
-        side: device.side_stream()?.into(),
+        program,
+        order: (device.platform() != Platform::Host).then(|| Order::new(device)).transpose()?,
+        health: Arc::new(Health::new(config.rank, watcher, device.side_stream()?)),
     })
 }
 
@@ -173,14 +211,33 @@ fn create(
     adopted: Option<Adopted>,
 ) -> Result<Communicator> {
     let mut meeting = Meeting::new(channel, timeout);
-    let &Config { rank, world_size, max_bytes, exact, .. } = config;
-    let chosen = settings::enabled()
-        .and(config.check())
+    let &Config { world_size, max_bytes, exact, .. } = config;
+    let chosen = config
+        .check()
+        .and(settings::enabled())
         .and_then(|_| config.device.platform())
         .map(|platform| Settings { platform, world_size, max_bytes, exact });
     meeting.agree("agree on their settings", chosen)?;
-    let Equipment { program, watcher, side } =
-        meeting.vote("prepare its device", equip(config, timeout))?;
+    if adopted.is_some() {
+        move_to_sockets(config, &mut meeting)?;
+    }
+    let equipment = meeting.vote("prepare its device", equip(config, timeout))?;
+    let device = equipment.program.device();
+    connect(config, meeting, equipment, adopted).inspect_err(|_| release::flush(device))
+}
+
+fn connect(
+    config: &Config,
+    mut meeting: Meeting,
+    Equipment { program, order, health }: Equipment,
+    adopted: Option<Adopted>,
+) -> Result<Communicator> {
+    let (&Config { rank, world_size, max_bytes, exact, .. }, timeout) = (config, meeting.timeout);
+    if meeting.passes_descriptors() {
+        watch_peers(&mut meeting, &health, rank)?;
+    }
+    meeting.health = Some(health.clone());
+    let side = &*health.side;
     let (device, platform) = (program.device(), program.device().platform());
     let everyone = meeting.share("describe its device", abilities(device, rank, adopted))?;
 
@@ -199,7 +256,6 @@ fn create(
         meeting.passes_descriptors() && everyone.iter().all(|peer| peer.by_descriptor);
     let seats = everyone.iter().map(|peer| peer.seat).collect();
     let mut peers = Peers::new(meeting, device, rank as usize, seats, by_descriptor);
-    peers.release_deferred();
     let layout = Layout::new(platform, world_size.into(), max_bytes);
     let (workspace, descriptor) = match adopted {
         Some(adopted) => {
@@ -212,9 +268,9 @@ fn create(
             };
             (peers.adopt(cleared.map(|()| adopted.buffers), layout.bytes)?, None)
         }
-        None => peers.allocate("allocate its workspace", Ok(layout.bytes))?,
+        None => peers.allocate("allocate its workspace", Ok(layout.bytes), UsedBy::R4d)?,
     };
-    probe(&mut peers, &*side, &workspace)?;
+    probe(&mut peers, side, &workspace)?;
 
     let multicast = multicast_possible(&everyone).and_then(|()| match adopted {
         Some(adopted) => Ok((adopted.multicast, None)),
@@ -225,23 +281,26 @@ fn create(
     let (multicast, multicast_mapping) = multicast.unwrap_or((0, None));
     let sharers =
         |one: &Abilities| everyone.iter().filter(|peer| peer.uuid == one.uuid).count() as u32;
+    let inboxes: Vec<_> = workspace.pieces.iter().map(|&piece| layout.inbox(piece)).collect();
+    health.set_workspaces(&inboxes);
     let mut communicator = Communicator {
         rank,
         exact,
         max_bytes,
         layout,
         program,
-        inboxes: workspace.pieces.iter().map(|&piece| layout.inbox(piece)).collect(),
+        inboxes,
         sharers: everyone.iter().map(sharers).max().expect("there is a rank"),
         multicast,
         setting: Setting::new(tuning, layout.stage_bytes, multimem),
         choices: Default::default(),
-        peers: Mutex::new(peers),
-        regions: RwLock::default(),
-        multicast_mapping,
-        workspace,
-        watcher,
-        side,
+        is_closed: false,
+        regions: Owned::new(RwLock::default()),
+        multicast_mapping: Owned::new(multicast_mapping),
+        workspace: Owned::new(workspace),
+        order: Owned::new(order),
+        health: Owned::new(health),
+        peers: Owned::new(Mutex::new(peers)),
     };
     communicator.check_known_answers(timeout)?;
     let multimem = communicator.setting.multimem.as_ref().err().map_or("yes", String::as_str);

@@ -28,7 +28,7 @@ fn value(rank: usize, i: usize, salt: usize) -> i32 {
 
 impl Communicator {
     pub(super) fn check_known_answers(&mut self, timeout: Duration) -> Result<()> {
-        self.watcher.set_timeout(timeout.min(PATIENCE));
+        self.health.watcher.set_timeout(timeout.min(PATIENCE));
         let rows = || table::ROWS.iter().filter_map(|row| Some((row.op, row.algorithm?)));
         let rows = || rows().filter(|row| !row.0.is_fused());
         // Ranks that take turns on one GPU need milliseconds a launch, so each row gets one dtype.
@@ -54,7 +54,7 @@ impl Communicator {
                 self.start_afresh()?;
             }
         }
-        self.watcher.set_timeout(timeout);
+        self.health.watcher.set_timeout(timeout);
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl Communicator {
     fn try_fused(&self) -> Result<()> {
         let (start, me) = (self.workspace.start, self.rank as usize);
         let trial =
-            || Trial { group: self.group(), side: &*self.side, free: start + Layout::TRIAL };
+            || Trial { group: self.group(), side: &*self.health.side, free: start + Layout::TRIAL };
         let sum = |i| (0..self.inboxes.len()).map(|rank| value(rank, i, 0)).sum();
         // SAFETY: the room for trials and the tally lie in the workspace. Both run, as in `try_all`.
         let outcome = unsafe {
@@ -113,11 +113,11 @@ impl Communicator {
         let mut got = vec![0xff; expected.len()];
         // SAFETY: the arrays lie in the workspace, and `read` waits for the kernel.
         unsafe {
-            self.side.write(output, &got)?;
+            self.health.side.write(output, &got)?;
             let given = dtype.encode((0..given).map(|i| value(me, i, salt)));
-            self.side.write(if op == Op::Broadcast { output } else { input }, &given)?;
-            self.group().launch(&call, self.side.stream())?;
-            self.side.read(output, &mut got)?;
+            self.health.side.write(if op == Op::Broadcast { output } else { input }, &given)?;
+            self.group().launch(&call, self.health.side.stream())?;
+            self.health.side.read(output, &mut got)?;
         }
         self.check().map_err(|cause| match self.setting.costs.link {
             Link::Shared => {
@@ -139,9 +139,11 @@ impl Communicator {
     fn start_afresh(&self) -> Result<()> {
         // SAFETY: it lies in this rank's workspace.
         let zeroed = unsafe {
-            self.side.zero(self.workspace.start + Layout::SEQ, self.layout.scratch - Layout::SEQ)
+            self.health
+                .side
+                .zero(self.workspace.start + Layout::SEQ, self.layout.scratch - Layout::SEQ)
         };
-        self.watcher.forget_fault();
+        self.health.watcher.forget_fault();
         self.peers.lock().meeting.vote("do without multicast", zeroed)
     }
 }

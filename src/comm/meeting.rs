@@ -2,23 +2,38 @@
 //! the same error.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::channel::{Channel, check_release, decode, encode};
+use super::channel::{Channel, Stops, Wait, check_release, decode, encode};
+use super::health::Health;
 use crate::error::{Error, Result, ensure, error};
+use crate::identity::this_build;
 
 pub struct Meeting {
     /// Or why it broke.
     channel: Result<Box<dyn Channel>>,
     pub timeout: Duration,
+    /// Once it is set, an abort or a departure ends a step.
+    pub health: Option<Arc<Health>>,
+}
+
+impl Stops for Health {
+    fn check_own(&self) -> Result<()> {
+        self.check_still_member()
+    }
+
+    fn check_peers(&self) -> Result<()> {
+        self.check_all_present()
+    }
 }
 
 impl Meeting {
     pub fn new(channel: Box<dyn Channel>, timeout: Duration) -> Self {
-        Self { channel: Ok(channel), timeout }
+        Self { channel: Ok(channel), timeout, health: None }
     }
 
     pub fn passes_descriptors(&self) -> bool {
@@ -32,9 +47,10 @@ impl Meeting {
         mine: Result<T>,
         descriptor: Option<BorrowedFd>,
     ) -> Result<Vec<(T, Option<OwnedFd>)>> {
-        let message = encode(&(crate::VERSION, step, mine.map_err(Error::clipped)));
         let channel = self.channel.as_mut().map_err(|broken| broken.clone())?;
-        let parcels = channel.all_gather(&message, descriptor, Instant::now() + self.timeout);
+        let message = encode(&(this_build(), step, mine.map_err(Error::clipped)));
+        let stops = self.health.as_deref().map(|health| health as _);
+        let parcels = channel.all_gather(&message, descriptor, &Wait::new(self.timeout, stops));
         let parcels = parcels.map_err(|cause| cause.within(&format!("the ranks could not {step}")));
         let parcels = parcels.inspect_err(|failure| self.channel = Err(failure.clone()))?;
 

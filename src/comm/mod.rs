@@ -3,17 +3,20 @@
 mod broadcast;
 mod channel;
 mod choices;
+mod close;
 mod collectives;
 mod config;
 mod create;
+mod health;
 mod known_answers;
 mod layout;
 mod meeting;
+mod order;
 mod regions;
+pub mod release;
 mod sharing;
 mod typed;
 
-use std::mem::offset_of;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -22,25 +25,29 @@ pub use broadcast::{Broadcast, Progress};
 pub use collectives::Request;
 pub use config::{Config, Place};
 pub use create::Adopted;
+pub(crate) use health::Health;
 pub(crate) use sharing::Allocation;
 pub use typed::{Buffer, Data, Element};
 
 use crate::algorithm::Op;
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure};
-use crate::launch::{Group, Program, Watcher};
-use crate::platform::abi::{Control, FAULT_ABORTED, Fault, Inbox, MAX_RANKS};
-use crate::platform::{Device, Memory, SideStream};
+use crate::fork::Owned;
+use crate::launch::{Group, Program};
+use crate::platform::abi::{Inbox, MAX_RANKS};
+use crate::platform::{Device, Memory, Stream};
 use crate::select::{self, Keyword, Query, Setting, Tuning, Value};
 use crate::settings;
 use layout::Layout;
+use order::Order;
 use regions::Regions;
 use sharing::{Peers, Region};
 
 /// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
 ///
-/// Dropping it waits for its device, and so for any kernel that waits for a peer. Call
-/// [`abort`](Self::abort) first if the peers may never come.
+/// Closing or dropping it waits for its kernels, which may be waiting for a peer. Call
+/// [`abort`](Self::abort) first if the peers may never come. In a forked child, a copy of it refuses
+/// every collective, and dropping that copy does nothing.
 pub struct Communicator {
     rank: u32,
     exact: bool,
@@ -54,13 +61,14 @@ pub struct Communicator {
     multicast: u64,
     setting: Setting,
     choices: choices::Choices,
-    regions: RwLock<Regions>,
-    multicast_mapping: Option<Box<dyn Memory>>,
-    workspace: Region,
-    watcher: Watcher,
-    side: Arc<dyn SideStream>,
-    /// Dropped last, since that may be a meeting which must follow the release of all the above.
-    peers: Mutex<Peers>,
+    is_closed: bool,
+    regions: Owned<RwLock<Regions>>,
+    multicast_mapping: Owned<Option<Box<dyn Memory>>>,
+    workspace: Owned<Region>,
+    /// `None` on the CPU, where a call has run when it returns.
+    order: Owned<Option<Order>>,
+    health: Owned<Arc<Health>>,
+    peers: Owned<Mutex<Peers>>,
 }
 
 impl Communicator {
@@ -76,29 +84,17 @@ impl Communicator {
 
     /// The sticky error, if a kernel that has run has failed. It does not wait for any.
     pub fn check(&self) -> Result<()> {
-        self.watcher.check()
+        self.health.check()
     }
 
     /// Ends this rank's waits and the peers', for good. Any thread may call it.
     pub fn abort(&self) {
-        let fault =
-            Fault { kind: FAULT_ABORTED, algorithm: u8::MAX, awaited: 0, relayed_from: 0, call: 0 };
-        if !self.watcher.abort(fault) {
-            return;
-        }
-        for (rank, inbox) in (0..).zip(&self.inboxes) {
-            let notice = Fault {
-                relayed_from: if rank == self.rank { 0 } else { self.rank as u8 + 1 },
-                ..fault
-            };
-            // SAFETY: it lies in that rank's workspace. A peer that we cannot tell has its deadline.
-            let _ = unsafe {
-                self.side.write(
-                    inbox.control + offset_of!(Control, notice) as u64,
-                    bytemuck::bytes_of(&notice),
-                )
-            };
-        }
+        // A forked child has nothing of its own to abort.
+        let _ = self.health.abort();
+    }
+
+    pub(crate) fn health(&self) -> &Arc<Health> {
+        &self.health
     }
 
     /// The kernel that would serve an input of `numel` elements, or `None` where NCCL or RCCL should
@@ -140,10 +136,23 @@ impl Communicator {
         self.program.device()
     }
 
+    /// Runs `launch`, whose kernels on `stream` then follow this communicator's earlier ones.
+    #[inline]
+    fn in_order(&self, stream: Stream, launch: impl FnOnce(&Group) -> Result<()>) -> Result<()> {
+        self.health.check()?;
+        match &*self.order {
+            Some(order) => order.enqueue(stream, |is_capturing| {
+                launch(&Group { trims_argument: !is_capturing, ..self.group() })
+            }),
+            None => launch(&self.group()),
+        }
+    }
+
+    #[inline]
     fn group(&self) -> Group<'_> {
         Group {
             program: self.program,
-            watcher: &self.watcher,
+            watcher: &self.health.watcher,
             rank: self.rank,
             inboxes: &self.inboxes,
             sharers: self.sharers,
@@ -151,16 +160,8 @@ impl Communicator {
             seq: self.workspace.start + Layout::SEQ,
             stage_bytes: self.layout.stage_bytes,
             slot_bytes: self.layout.slot_bytes,
+            trims_argument: true,
         }
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        let _ = self.device().synchronize();
-        self.multicast_mapping = None;
-        let regions = self.regions.get_mut().by_start.values_mut();
-        self.peers.get_mut().part(regions.chain([&mut self.workspace]));
     }
 }
 

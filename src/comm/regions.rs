@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use parking_lot::MutexGuard;
+
 use super::Communicator;
+use super::release::{self, UsedBy};
 use super::sharing::{Allocation, Peers, Region};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
-use crate::launch::Array;
-use crate::platform::Stream;
+use crate::interrupt::{Interrupts, POLL_INTERVAL};
+use crate::launch::{Array, Departure};
 use crate::platform::abi::{MAX_RANKS, Offer, PACK_BYTES};
 
 #[derive(Default)]
@@ -28,6 +31,10 @@ impl Regions {
     /// It must be aligned, since a peer whose own arrays are may run an instance that takes no others.
     fn locate(&self, array: &Array) -> Option<impl Iterator<Item = u64> + use<'_>> {
         let (_, region) = self.by_start.range(..=(array.address, u64::MAX)).next_back()?;
+        // If the registered memory was freed, the peers still map it, and not what took its address.
+        if region.registered_allocation.is_some_and(|number| number != array.allocation) {
+            return None;
+        }
         let offset = array.address - region.start;
         let at_peers = region.at_peers.as_ref().filter(|_| offset + array.bytes <= region.bytes)?;
         let addresses = at_peers.iter().map(move |start| start + offset);
@@ -46,13 +53,31 @@ impl Regions {
 }
 
 impl Communicator {
+    /// Another thread may be in a step. So may this one, if a signal handler has called r4d.
+    fn lock_peers(&self) -> Result<MutexGuard<'_, Peers>> {
+        self.health.process.check_is_current()?;
+        let interrupts = Interrupts::from_now();
+        loop {
+            if let Some(peers) = self.peers.try_lock_for(POLL_INTERVAL) {
+                return Ok(peers);
+            }
+            ensure!(
+                !crate::interrupt::is_in_callback(),
+                InvalidArgument,
+                "this call comes from within another on the same communicator"
+            );
+            interrupts.check()?;
+        }
+    }
+
     fn add_region(
         &self,
-        share: impl FnOnce(&mut Peers) -> Result<Region>,
+        share: impl FnOnce(&mut Peers, Result<()>) -> Result<Region>,
     ) -> Result<Option<Arc<Allocation>>> {
-        let mut peers = self.peers.lock();
-        peers.release_deferred();
-        let region = share(&mut peers)?;
+        let mut peers = self.lock_peers()?;
+        let sound = self.check().inspect_err(|_| self.health.announce(Departure::Failed));
+        release::flush(self.device());
+        let region = share(&mut peers, sound).inspect_err(|_| release::flush(self.device()))?;
         let allocation = region.allocation.clone();
         self.regions.write().add(region);
         Ok(allocation)
@@ -67,8 +92,8 @@ impl Communicator {
             );
             Ok(bytes.max(1))
         };
-        let made = self.add_region(|peers| {
-            Ok(peers.allocate("allocate a buffer", self.check().and(checked()))?.0)
+        let made = self.add_region(|peers, sound| {
+            Ok(peers.allocate("allocate a buffer", sound.and(checked()), UsedBy::Application)?.0)
         })?;
         Ok(made.expect("it was allocated"))
     }
@@ -78,18 +103,23 @@ impl Communicator {
     /// # Safety
     /// The memory stays valid until it is unregistered or the communicator is dropped.
     pub unsafe fn register(&self, address: u64, bytes: u64) -> Result<()> {
-        let array = Array::checked(
+        self.add_region(|peers, sound| {
+            let array = sound.and(self.registrable(address, bytes));
+            let region = peers.register(array.clone().map(|array| (array.address, array.bytes)))?;
+            Ok(Region { registered_allocation: Some(array?.allocation), ..region })
+        })
+        .map(drop)
+    }
+
+    fn registrable(&self, address: u64, bytes: u64) -> Result<Array> {
+        Array::checked(
             self.device(),
             "the array",
             address,
             bytes,
             Dtype::U8,
-            Stream::default(),
-        );
-        self.add_region(|peers| {
-            peers.register(self.check().and(array).map(|array| (array.address, array.bytes)))
-        })
-        .map(drop)
+            self.health.side.stream(),
+        )
     }
 
     /// Like [`register`](Self::register), for one array from each rank that the host has mapped here.
@@ -97,16 +127,21 @@ impl Communicator {
     /// # Safety
     /// As there, and for every one of `addresses`.
     pub unsafe fn register_mapped(&self, addresses: &[u64], bytes: u64) -> Result<()> {
-        let checked =
-            super::create::check_mapped(self.device(), addresses, self.world_size(), bytes);
-        self.add_region(|peers| peers.adopt(self.check().and(checked), bytes)).map(drop)
+        self.add_region(|peers, sound| {
+            let checked =
+                super::create::check_mapped(self.device(), addresses, self.world_size(), bytes);
+            let region = peers.adopt(sound.and(checked), bytes)?;
+            let number = self.registrable(region.start, 1).map_or(0, |array| array.allocation);
+            Ok(Region { registered_allocation: Some(number), ..region })
+        })
+        .map(drop)
     }
 
-    /// Ends the sharing of the array or buffer that starts at `address`, once the device is idle. All
-    /// ranks call it together, on what they shared together. Graphs that use the array must not be
-    /// replayed afterwards.
+    /// Ends the sharing of the array or buffer that starts at `address`, once this rank's collectives
+    /// have finished. All ranks call it together, on what they shared together. Graphs that use the
+    /// array must not be replayed afterwards.
     pub fn unregister(&self, address: u64) -> Result<()> {
-        let mut peers = self.peers.lock();
+        let mut peers = self.lock_peers()?;
         let found = self
             .regions
             .read()
@@ -118,12 +153,15 @@ impl Communicator {
             found.ok_or_else(|| error!(InvalidArgument, "nothing is registered at {address:#x}"));
         let number = peers.meeting.agree(
             "unregister the same array, by the order of registration",
-            self.device().synchronize().and(number),
+            self.wait_for_own_work().and(number),
         )?;
         let mut region =
             self.regions.write().by_start.remove(&(address, number)).expect("it was just found");
         region.imports.clear();
-        peers.release_deferred();
-        peers.meeting.vote("unmap the peers' memory", Ok(()))
+        release::flush(self.device());
+        let unmapped = peers.meeting.vote("unmap the peers' memory", Ok(()));
+        drop(region);
+        release::flush(self.device());
+        unmapped
     }
 }

@@ -1,15 +1,15 @@
 //! Making one piece of memory from each rank reachable by all. Every method is a step for all ranks.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::meeting::Meeting;
+use super::release::{self, UsedBy};
 use crate::error::{Error, Result, error};
-use crate::platform::{Device, Export, Memory, Platform};
+use crate::platform::{Device, Export, Memory};
 
 /// Where a rank runs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -18,41 +18,26 @@ pub struct Seat {
     pub device_id: u64,
 }
 
-struct Held {
-    device: &'static dyn Device,
-    _memory: Box<dyn Memory>,
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        // Queued kernels may still use it.
-        let _ = self.device.synchronize();
-    }
-}
-
-/// Memory that a rank let go of while a rank in the same context might have been waiting for it, and
-/// so could not wait for the device.
-static DEFERRED: Mutex<Vec<Held>> = Mutex::new(Vec::new());
-
 /// Memory that r4d allocated, and which may outlive its communicator.
 pub struct Allocation {
-    address: u64,
-    defers: bool,
-    held: Option<Held>,
+    pub device: &'static dyn Device,
+    memory: Box<dyn Memory>,
 }
 
-impl Allocation {
-    pub fn address(&self) -> u64 {
-        self.address
+impl Memory for Arc<Allocation> {
+    fn address(&self) -> u64 {
+        self.memory.address()
     }
 }
 
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if self.defers {
-            DEFERRED.lock().extend(self.held.take());
-        }
-    }
+/// Allocations that are not shared by descriptor. Ranks in this process use those without mapping
+/// them, and hold a reference instead.
+static IN_THIS_PROCESS: Mutex<Vec<Weak<Allocation>>> = Mutex::new(Vec::new());
+
+fn reference_to(address: u64) -> Option<Box<dyn Memory>> {
+    let listed = IN_THIS_PROCESS.lock();
+    let found = listed.iter().filter_map(Weak::upgrade).find(|held| held.address() == address);
+    found.map(|allocation| Box::new(allocation) as _)
 }
 
 /// This rank's piece, and the pieces that the others shared at the same time.
@@ -65,6 +50,8 @@ pub struct Region {
     pub at_peers: Option<Vec<u64>>,
     pub imports: Vec<Box<dyn Memory>>,
     pub allocation: Option<Arc<Allocation>>,
+    /// For an array of the application's, its `Array::allocation` when it was registered.
+    pub registered_allocation: Option<u64>,
     /// Whether owners must keep their pieces until the peers have let go. Memory that travelled as a
     /// descriptor sees to that itself.
     pub is_borrowed: bool,
@@ -76,19 +63,6 @@ pub struct Peers {
     pub rank: usize,
     pub seats: Vec<Seat>,
     by_descriptor: bool,
-    /// Once set, dropping this meets the peers one last time, and only then lets go of these.
-    parting: Option<Vec<Arc<Allocation>>>,
-}
-
-impl Drop for Peers {
-    fn drop(&mut self) {
-        const PATIENCE: Duration = Duration::from_secs(2);
-        if self.parting.is_some() {
-            self.release_deferred();
-            self.meeting.timeout = self.meeting.timeout.min(PATIENCE);
-            let _ = self.meeting.vote("close", Ok(()));
-        }
-    }
 }
 
 /// A piece at this rank's address, with the mapping that we made for it, if any.
@@ -102,37 +76,7 @@ impl Peers {
         seats: Vec<Seat>,
         by_descriptor: bool,
     ) -> Self {
-        Self { meeting, device, rank, seats, by_descriptor, parting: None }
-    }
-
-    /// Whether another rank works in this very GPU context, so that waiting for the device means
-    /// waiting for its kernels too.
-    fn has_siblings(&self) -> bool {
-        let ours = self.seats[self.rank];
-        let here = self
-            .seats
-            .iter()
-            .filter(|seat| (seat.process, seat.device_id) == (ours.process, ours.device_id));
-        self.device.platform() != Platform::Host && here.count() > 1
-    }
-
-    /// Precedes a meeting, so no peer can have launched a kernel that waits for this rank.
-    pub fn release_deferred(&self) {
-        let due: Vec<_> =
-            DEFERRED.lock().extract_if(.., |held| held.device.id() == self.device.id()).collect();
-        drop(due);
-    }
-
-    /// Closes the imports of `regions`. If peers need time to close theirs, or would otherwise launch
-    /// while this rank's teardown waits for the device, it arranges a last meeting.
-    pub fn part<'a>(&mut self, regions: impl Iterator<Item = &'a mut Region>) {
-        let (mut meets, mut lent) = (self.has_siblings(), Vec::new());
-        for region in regions {
-            region.imports.clear();
-            meets |= region.is_borrowed;
-            lent.extend(region.allocation.take_if(|_| region.is_borrowed));
-        }
-        self.parting = meets.then_some(lent);
+        Self { meeting, device, rank, seats, by_descriptor }
     }
 
     /// Gives this rank's descriptor too, if there is one.
@@ -140,15 +84,22 @@ impl Peers {
         &mut self,
         step: &str,
         bytes: Result<u64>,
+        user: UsedBy,
     ) -> Result<(Region, Option<OwnedFd>)> {
         let device = self.device;
-        let made = bytes.and_then(|bytes| match self.by_descriptor {
-            true => device
-                .allocate_by_descriptor(bytes)
-                .map(|(memory, fd)| (memory, bytes, None, Some(fd))),
-            false => device
-                .allocate(bytes)
-                .map(|(memory, ticket)| (memory, bytes, Some(Export { ticket, offset: 0 }), None)),
+        let hold = |memory| {
+            Arc::new(Allocation { device, memory: release::droppable(device, memory, user) })
+        };
+        let made = bytes.and_then(|bytes| {
+            if self.by_descriptor {
+                let (memory, descriptor) = device.allocate_by_descriptor(bytes)?;
+                return Ok((hold(memory), bytes, None, Some(descriptor)));
+            }
+            let (memory, ticket) = device.allocate(bytes)?;
+            let (memory, mut listed) = (hold(memory), IN_THIS_PROCESS.lock());
+            listed.retain(|other| other.strong_count() > 0);
+            listed.push(Arc::downgrade(&memory));
+            Ok((memory, bytes, Some(Export { ticket, offset: 0 }), None))
         });
         let offer =
             made.as_ref().map(|(memory, bytes, export, _)| (memory.address(), *bytes, *export));
@@ -162,16 +113,15 @@ impl Peers {
                     Some(descriptor) if rank != self.rank => device
                         .import_descriptor(descriptor.as_fd(), bytes)
                         .map(|mapping| (mapping.address(), Some(mapping))),
-                    _ => self.reach(rank, address, bytes, export),
+                    _ => self.reach(rank, address, bytes, export).map(|(address, mapping)| {
+                        let is_unmapped = mapping.is_none() && rank != self.rank;
+                        (address, if is_unmapped { reference_to(address) } else { mapping })
+                    }),
                 }
             };
         let reached = offers.into_iter().enumerate().map(reach).collect::<Result<_>>();
         let mut region = self.finish(bytes, reached.map_err(Error::into_unsupported))?;
-        region.allocation = Some(Arc::new(Allocation {
-            address: memory.address(),
-            defers: self.has_siblings(),
-            held: Some(Held { device, _memory: memory }),
-        }));
+        region.allocation = Some(memory);
         region.is_borrowed = !self.by_descriptor;
         Ok((region, descriptor))
     }
@@ -218,6 +168,7 @@ impl Peers {
             return self.device.enable_sibling(theirs.device_id).map(|()| (address, None));
         }
         let mapping = self.device.import(&export.ticket, export.offset + bytes)?;
+        let mapping = release::droppable(self.device, mapping, UsedBy::R4d);
         Ok((mapping.address() + export.offset, Some(mapping)))
     }
 
@@ -238,6 +189,7 @@ impl Peers {
             pieces,
             imports: imports.into_iter().flatten().collect(),
             allocation: None,
+            registered_allocation: None,
             is_borrowed: true,
         })
     }

@@ -3,18 +3,25 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use super::release;
 use super::sharing::Allocation;
 use super::{Broadcast, Communicator, Request};
 use crate::algorithm::Op;
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure};
-use crate::platform::{Platform, SideStream};
+use crate::fork::{Owned, Process};
+use crate::launch::Watcher;
+use crate::platform::{Memory, Platform, SideStream, Stream};
 
 mod sealed {
     pub trait Sealed {}
 
-    /// An array's address, its length, and whether it is host memory.
-    pub type Parts = (u64, usize, bool);
+    #[derive(Clone, Copy)]
+    pub struct Parts {
+        pub address: u64,
+        pub length: usize,
+        pub on_cpu: bool,
+    }
 }
 use sealed::Parts;
 
@@ -35,17 +42,41 @@ elements!(half::bf16: Bf16, half::f16: Fp16, f32: Fp32, f64: Fp64, i8: I8, u8: U
 
 /// Memory on a communicator's device, from [`Communicator::empty`].
 pub struct Buffer<T> {
-    allocation: Arc<Allocation>,
-    side: Arc<dyn SideStream>,
+    /// `None` only while it is being dropped.
+    allocation: Owned<Option<Arc<Allocation>>>,
+    queue: Owned<Queue>,
     length: usize,
     on_cpu: bool,
     element: PhantomData<T>,
 }
 
+/// The stream on which a communicator runs these methods, and that communicator's errors.
+pub struct Queue {
+    side: Arc<dyn SideStream>,
+    watcher: Arc<Watcher>,
+    process: Process,
+}
+
+impl Queue {
+    /// Waits for the stream.
+    fn drain(&self) -> Result<()> {
+        self.process.check_is_current()?;
+        self.side.drain()
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        if self.queue.process.is_current() {
+            release::give_up(self.allocation.take().expect("it is dropped once"));
+        }
+    }
+}
+
 impl<T: Element> Buffer<T> {
     /// For the host's own kernels, and for [`Communicator::unregister`].
     pub fn address(&self) -> u64 {
-        self.allocation.address()
+        self.allocation.as_ref().expect("it has not been dropped").address()
     }
 
     /// Copies `values` in, after its communicator's earlier collectives.
@@ -57,15 +88,19 @@ impl<T: Element> Buffer<T> {
             values.len(),
             self.length
         );
+        self.queue.drain()?;
         // SAFETY: they fit.
-        unsafe { self.side.write(self.address(), bytemuck::cast_slice(values)) }
+        unsafe { self.queue.side.write(self.address(), bytemuck::cast_slice(values)) }
     }
 
-    /// Copies the values out, after its communicator's earlier collectives.
+    /// Copies the values out, after its communicator's earlier collectives. If one of those has
+    /// failed, and no call has said so yet, this gives its error instead of poisoned values.
     pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.queue.drain()?;
+        self.queue.watcher.check_unreported()?;
         let mut values = vec![T::zeroed(); self.length];
         // SAFETY: the buffer holds that many.
-        unsafe { self.side.read(self.address(), bytemuck::cast_slice_mut(&mut values)) }?;
+        unsafe { self.queue.side.read(self.address(), bytemuck::cast_slice_mut(&mut values)) }?;
         Ok(values)
     }
 }
@@ -76,38 +111,48 @@ pub trait Data<T>: sealed::Sealed {
     fn parts(&self) -> Parts;
     #[doc(hidden)]
     fn parts_mut(&mut self) -> Parts;
+    #[doc(hidden)]
+    fn queue(&self) -> Option<&Queue> {
+        None
+    }
 }
 
 impl<T> sealed::Sealed for Buffer<T> {}
 impl<T: Element> Data<T> for Buffer<T> {
     fn parts(&self) -> Parts {
-        (self.address(), self.length, self.on_cpu)
+        Parts { address: self.address(), length: self.length, on_cpu: self.on_cpu }
     }
 
     fn parts_mut(&mut self) -> Parts {
         self.parts()
+    }
+
+    fn queue(&self) -> Option<&Queue> {
+        Some(&self.queue)
     }
 }
 
 impl<T> sealed::Sealed for [T] {}
 impl<T: Element> Data<T> for [T] {
     fn parts(&self) -> Parts {
-        (self.as_ptr() as u64, self.len(), true)
+        Parts { address: self.as_ptr() as u64, length: self.len(), on_cpu: true }
     }
 
     fn parts_mut(&mut self) -> Parts {
-        (self.as_mut_ptr() as u64, self.len(), true)
+        Parts { address: self.as_mut_ptr() as u64, ..self.parts() }
     }
 }
 
-/// On a GPU these return at once, and [`Communicator::synchronize`] gives their errors.
+/// On a GPU these return at once, and [`Communicator::synchronize`] gives their errors. A call on
+/// another communicator's buffer waits for that one's collectives, and then for its own.
 impl Communicator {
     /// A zeroed buffer on which collectives skip the staging copy. All ranks call it together.
     pub fn empty<T: Element>(&self, length: usize) -> Result<Buffer<T>> {
         let allocation = self.allocate((length as u64).saturating_mul(T::DTYPE.size()))?;
+        let (side, watcher) = (self.health.side.clone(), self.health.watcher.clone());
         Ok(Buffer {
-            allocation,
-            side: self.side.clone(),
+            allocation: Owned::new(Some(allocation)),
+            queue: Owned::new(Queue { side, watcher, process: self.health.process }),
             length,
             on_cpu: self.is_on_cpu(),
             element: PhantomData,
@@ -121,7 +166,7 @@ impl Communicator {
         output: &mut (impl Data<T> + ?Sized),
         reduce: Reduce,
     ) -> Result<()> {
-        self.typed::<T>(Op::Allreduce, input.parts(), output.parts_mut(), reduce)
+        self.typed(Op::Allreduce, input, output, reduce)
     }
 
     /// Likewise, over the input.
@@ -131,7 +176,9 @@ impl Communicator {
         reduce: Reduce,
     ) -> Result<()> {
         let parts = data.parts_mut();
-        self.typed::<T>(Op::Allreduce, parts, parts, reduce)
+        self.between(&[data.queue()], |stream| {
+            self.enqueue_parts::<T>(Op::Allreduce, parts, parts, reduce, stream)
+        })
     }
 
     /// Rank r's `output` becomes shard r of the reduction.
@@ -141,7 +188,7 @@ impl Communicator {
         output: &mut (impl Data<T> + ?Sized),
         reduce: Reduce,
     ) -> Result<()> {
-        self.typed::<T>(Op::ReduceScatter, input.parts(), output.parts_mut(), reduce)
+        self.typed(Op::ReduceScatter, input, output, reduce)
     }
 
     /// Every rank's `output` becomes all the inputs, in rank order.
@@ -150,7 +197,7 @@ impl Communicator {
         input: &(impl Data<T> + ?Sized),
         output: &mut (impl Data<T> + ?Sized),
     ) -> Result<()> {
-        self.typed::<T>(Op::AllGather, input.parts(), output.parts_mut(), Reduce::Sum)
+        self.typed(Op::AllGather, input, output, Reduce::Sum)
     }
 
     /// Every rank's `data` becomes the root's.
@@ -160,36 +207,39 @@ impl Communicator {
         options: Broadcast,
     ) -> Result<()> {
         let (address, numel) = self.usable(data.parts_mut())?;
-        // SAFETY: as in `typed`; the element size is the type's own.
-        unsafe {
-            self.enqueue_broadcast(
-                address,
-                numel,
-                T::DTYPE,
-                Broadcast { element_bytes: None, ..options },
-                self.side.stream(),
-            )
-        }
+        let options = Broadcast { element_bytes: None, ..options };
+        // SAFETY: as in `enqueue_parts`; the element size is the type's own.
+        self.between(&[data.queue()], |stream| unsafe {
+            self.enqueue_broadcast(address, numel, T::DTYPE, options, stream)
+        })
     }
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
-        // SAFETY: `&mut self` and the one stream order the calls.
-        unsafe { self.enqueue_barrier(self.side.stream()) }?;
+        // SAFETY: it has no arrays, and is not captured.
+        unsafe { self.enqueue_barrier(self.health.side.stream()) }?;
         self.synchronize()
     }
 
-    /// Waits for the collectives above, and gives the error of any that failed.
-    pub fn synchronize(&self) -> Result<()> {
-        self.device().wait_for(self.side.stream())?;
-        self.check()
+    /// Runs `enqueue` on this communicator's stream. Another communicator's buffer is ordered by that
+    /// one's stream, so the call then comes between two waits.
+    fn between(
+        &self,
+        queues: &[Option<&Queue>],
+        enqueue: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<()> {
+        let is_foreign = |queue: &&Queue| !Arc::ptr_eq(&queue.watcher, &self.health.watcher);
+        let foreign = || queues.iter().flatten().copied().filter(is_foreign);
+        foreign().try_for_each(|queue| queue.drain().and(queue.watcher.check_unreported()))?;
+        let enqueued = enqueue(self.health.side.stream());
+        if foreign().next().is_some() { enqueued.and(self.wait_for_last_call()) } else { enqueued }
     }
 
     fn is_on_cpu(&self) -> bool {
         self.device().platform() == Platform::Host
     }
 
-    fn usable(&self, (address, length, on_cpu): Parts) -> Result<(u64, u64)> {
+    fn usable(&self, Parts { address, length, on_cpu }: Parts) -> Result<(u64, u64)> {
         ensure!(
             on_cpu == self.is_on_cpu(),
             InvalidArgument,
@@ -199,11 +249,25 @@ impl Communicator {
     }
 
     fn typed<T: Element>(
-        &mut self,
+        &self,
+        op: Op,
+        input: &(impl Data<T> + ?Sized),
+        output: &mut (impl Data<T> + ?Sized),
+        reduce: Reduce,
+    ) -> Result<()> {
+        let target = output.parts_mut();
+        self.between(&[input.queue(), output.queue()], |stream| {
+            self.enqueue_parts::<T>(op, input.parts(), target, reduce, stream)
+        })
+    }
+
+    fn enqueue_parts<T: Element>(
+        &self,
         op: Op,
         input: Parts,
         output: Parts,
         reduce: Reduce,
+        stream: Stream,
     ) -> Result<()> {
         let ((input, numel), (output, room)) = (self.usable(input)?, self.usable(output)?);
         let world = u64::from(self.world_size());
@@ -219,8 +283,8 @@ impl Communicator {
             op.name()
         );
         let request = Request { op, input, output, numel, dtype: T::DTYPE, reduce, kernel: None };
-        // SAFETY: the lengths are right. A slice is done with when the call returns, and a buffer waits
-        // for its device before it goes. `&mut self` and the one stream order the calls.
-        unsafe { self.enqueue(&request, self.side.stream()) }
+        // SAFETY: the lengths are right. A slice is done with when the call returns, and a buffer's
+        // memory goes only once its device has caught up.
+        unsafe { self.enqueue(&request, stream) }
     }
 }

@@ -66,8 +66,11 @@ pub unsafe fn run(
 /// This holds for every collective: all ranks call together, with the same `numel`, `dtype` (an
 /// `R4D_DTYPE_` number) and `reduce` (an `R4D_REDUCE_` number). The arrays are aligned to their
 /// elements, and in place or apart. On a GPU the call only enqueues on `stream`, so it can be captured
-/// in a graph, and a failure shows at `r4d_comm_check` or the next call. Any stream will do, but the
-/// host orders the calls of one communicator. A rank whose call was refused must repeat it or abort.
+/// in a graph, and a failure shows at `r4d_comm_check` or the next call. A rank whose call was refused
+/// must repeat it or abort.
+///
+/// A communicator's calls run in the order in which they were made, whatever their streams, and so do
+/// those of one capture. The application orders a graph's replays with the communicator's other work.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_all_reduce(
     comm: *mut r4d_comm,
@@ -129,6 +132,7 @@ pub unsafe extern "C" fn r4d_comm_broadcast(
         // SAFETY: the header's contract.
         let given =
             (!options.is_null()).then(|| unsafe { sized("options", options) }).transpose()?;
+        let given = given.as_ref();
         let mut report =
             given.and_then(|given| {
                 let callback = given.progress?;

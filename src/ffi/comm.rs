@@ -1,18 +1,18 @@
-//! Creating, asking and closing a communicator.
+//! Creating and asking a communicator, and sharing memory through it.
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::arguments::{narrow, out, sized, slice, text};
+use super::arguments::{fill, narrow, out, sized, slice, text};
 use super::handles::Handles;
 use super::queries::{answer, lend_verdicts, r4d_keyword, r4d_verdict, read_keywords};
 use super::status::{R4D_OK, guard, r4d_status};
-use crate::comm::{Adopted, Allocation, Communicator, Config, Place};
+use crate::comm::{Adopted, Allocation, Communicator, Config, Place, release};
 use crate::error::{Result, ensure, error};
-use crate::platform::Platform;
 use crate::platform::abi::MAX_RANKS;
+use crate::platform::{Memory, Platform};
 use crate::select;
 
 /// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
@@ -37,7 +37,8 @@ pub struct r4d_config {
     pub device: *const c_char,
     /// Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
     pub max_bytes: u64,
-    /// The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes.
+    /// The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes. A language binding
+    /// that cannot convert one of its user's settings passes `UINT64_MAX`, so that all ranks fail at once.
     pub timeout_ms: u64,
     /// 1 also allows sums in the switch's own order.
     pub inexact: i64,
@@ -78,9 +79,13 @@ unsafe fn read_config(config: *const r4d_config) -> Result<Config> {
     // SAFETY: the caller vouches for the struct and its strings.
     let (given, optional) =
         unsafe { (sized("config", config)?, |pointer: *const c_char| text("", pointer).ok()) };
-    let device = optional(given.device).map_or(Ok(Place::Gpu(None)), |name| name.parse())?;
-    let mut config =
-        Config::new(narrow("rank", given.rank)?, narrow("world_size", given.world_size)?, device);
+    let device = optional(given.device).map_or(Ok(Place::Gpu(None)), |name| name.parse());
+    let (rank, world_size) = (narrow("rank", given.rank)?, narrow("world_size", given.world_size)?);
+    let mut config = Config::new(rank, world_size, device.clone().unwrap_or(Place::Cpu));
+    let unread = (given.timeout_ms == u64::MAX).then(|| {
+        error!(InvalidArgument, "one of its settings is invalid; its own error says which")
+    });
+    config.refusal = device.err().or(unread);
     if given.max_bytes != 0 {
         config.max_bytes = given.max_bytes;
     }
@@ -200,37 +205,14 @@ pub unsafe extern "C" fn r4d_workspace_bytes(
     })
 }
 
-/// Closes a communicator; null does nothing. It waits for the device, and so for a kernel that is
-/// waiting for a peer: call `r4d_comm_abort` first if the peers may never come. Graphs that hold its
-/// kernels must not be replayed afterwards. Other uses of the handle give `R4D_INVALID_ARGUMENT`.
-#[unsafe(no_mangle)]
-pub extern "C" fn r4d_comm_close(comm: *mut r4d_comm) -> r4d_status {
-    guard(|| COMMUNICATORS.remove(comm))
-}
-
-/// The sticky error, if a kernel that has run has failed. It does not synchronise. After such an
-/// error outputs are poisoned and every collective fails; close the communicator, and make another.
-#[unsafe(no_mangle)]
-pub extern "C" fn r4d_comm_check(comm: *mut r4d_comm) -> r4d_status {
-    guard(|| COMMUNICATORS.get(comm)?.check())
-}
-
-/// Ends this rank's waits with `R4D_ABORTED`, and its peers' with `R4D_PEER_FAILED`, for good.
-#[unsafe(no_mangle)]
-pub extern "C" fn r4d_comm_abort(comm: *mut r4d_comm) -> r4d_status {
-    guard(|| COMMUNICATORS.get(comm).map(|comm| comm.abort()))
-}
-
 /// Fills in `info`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info) -> r4d_status {
     guard(|| {
-        // SAFETY: the header's contract.
-        let (comm, struct_size) =
-            (COMMUNICATORS.get(comm)?, unsafe { sized("info", info) }?.struct_size);
+        let comm = COMMUNICATORS.get(comm)?;
         let device = comm.device();
         let facts = r4d_info {
-            struct_size,
+            struct_size: 0,
             rank: comm.rank().into(),
             world_size: comm.world_size().into(),
             device: if device.platform() == Platform::Host { -1 } else { device.ordinal() },
@@ -238,9 +220,8 @@ pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info)
             link: comm.setting().costs.link.c_name().as_ptr(),
             multimem: comm.setting().multimem.is_ok().into(),
         };
-        // SAFETY: it is at least as long as ours.
-        unsafe { info.write(facts) };
-        Ok(())
+        // SAFETY: the header's contract.
+        unsafe { fill("info", info, &facts) }
     })
 }
 
@@ -301,15 +282,17 @@ pub unsafe extern "C" fn r4d_comm_alloc(
 }
 
 /// Gives up a buffer; null does nothing. Ranks need not call together. Its memory is released once it
-/// has also been unregistered, or its communicator closed.
+/// has also been unregistered, or its communicator closed, and the work that the device had by then
+/// has finished. Like `cudaFree`, this call must not be made while a graph is being captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn r4d_buffer_free(buffer: *mut r4d_buffer) -> r4d_status {
-    guard(|| BUFFERS.remove(buffer))
+    guard(|| BUFFERS.remove(buffer).map(|removed| removed.into_iter().for_each(release::give_up)))
 }
 
 /// Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
 /// communicator closed. All ranks call together. Collectives within such arrays skip the staging
 /// copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
+/// So does GPU memory that has taken the address of a registered array which was freed too soon.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_register(
     comm: *mut r4d_comm,
@@ -335,9 +318,9 @@ pub unsafe extern "C" fn r4d_comm_register_mapped(
     })
 }
 
-/// Ends the sharing of the array or buffer that starts at `pointer`, once the device is idle. All
-/// ranks call together, on what they shared together. Graphs that use the array must not be replayed
-/// afterwards.
+/// Ends the sharing of the array or buffer that starts at `pointer`, once this rank's collectives
+/// have finished. All ranks call together, on what they shared together. Graphs that use the array must
+/// not be replayed afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn r4d_comm_unregister(comm: *mut r4d_comm, pointer: *mut c_void) -> r4d_status {
     guard(|| COMMUNICATORS.get(comm)?.unregister(pointer as u64))

@@ -144,7 +144,7 @@ pub unsafe extern "C" fn r4d_comm_sample_top32(
     // SAFETY: the header's contract.
     guard(|| unsafe {
         let call = sized("call", call)?;
-        let markov = (!call.markov.is_null()).then(|| sized("markov", call.markov).and_then(bias));
+        let markov = (!call.markov.is_null()).then(|| bias(&sized("markov", call.markov)?));
         let sample = Sample {
             logits: Rows { first: call.logits as u64, stride: call.logits_stride },
             dtype: call.dtype.try_into()?,

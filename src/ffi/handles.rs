@@ -1,18 +1,28 @@
 //! Opaque handles. They are numbers that are never reused, so a stale one is an error, not a crash.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use once_cell::sync::Lazy;
 use parking_lot::RwLock;
 
 use crate::error::{Error, Result, error};
+use crate::fork::Owned;
+
+/// Each copy of the library in a process starts at a random place, and so refuses the others' handles.
+/// They look like aligned addresses, for languages that keep fewer than 64 bits of a pointer.
+static NEXT: Lazy<AtomicUsize> = Lazy::new(|| {
+    let random = RandomState::new().hash_one(()) as usize;
+    AtomicUsize::new(((1 << 45) + random % (1 << 45)) & !15)
+});
 
 /// The live `T`s, which C knows as pointers to `Opaque`.
 pub struct Handles<Opaque, T> {
     noun: &'static str,
-    live: RwLock<BTreeMap<usize, Arc<T>>>,
+    live: RwLock<BTreeMap<usize, Owned<Arc<T>>>>,
     opaque: PhantomData<Opaque>,
 }
 
@@ -22,24 +32,36 @@ impl<Opaque, T> Handles<Opaque, T> {
     }
 
     pub fn add(&self, value: Arc<T>) -> *mut Opaque {
-        static NEXT: AtomicUsize = AtomicUsize::new(16);
         let number = NEXT.fetch_add(16, Relaxed);
-        self.live.write().insert(number, value);
+        self.live.write().insert(number, Owned::new(value));
         std::ptr::without_provenance_mut(number)
     }
 
     /// A call that is under way keeps its value alive, even if another thread removes it.
+    #[inline]
     pub fn get(&self, handle: *mut Opaque) -> Result<Arc<T>> {
-        self.live.read().get(&handle.addr()).cloned().ok_or_else(|| self.stale())
+        let live = self.live.read();
+        let value = live.get(&handle.addr()).ok_or_else(|| self.stale())?;
+        value.owner().check_is_current()?;
+        Ok(Arc::clone(value))
     }
 
-    pub fn remove(&self, handle: *mut Opaque) -> Result<()> {
-        // Dropping the value may take a while, so the lock goes first.
-        let removed = self.live.write().remove(&handle.addr());
-        if removed.is_some() || handle.is_null() { Ok(()) } else { Err(self.stale()) }
+    /// `None` for a null handle, and for one that a forked child has inherited.
+    pub fn remove(&self, handle: *mut Opaque) -> Result<Option<Arc<T>>> {
+        // The child leaves the table alone, since another thread may have been reading it at the fork.
+        let is_inherited = |value: &Owned<Arc<T>>| !value.owner().is_current();
+        if handle.is_null() || self.live.read().get(&handle.addr()).is_some_and(is_inherited) {
+            return Ok(None);
+        }
+        let value = self.live.write().remove(&handle.addr()).ok_or_else(|| self.stale())?;
+        Ok(Some(Arc::clone(&value)))
     }
 
+    #[cold]
     fn stale(&self) -> Error {
-        error!(InvalidArgument, "the {} is closed, or never was one", self.noun)
+        error!(
+            InvalidArgument,
+            "the {} is closed, or never was one of this copy of the library", self.noun
+        )
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::{identity, platform, settings};
 
 /// The ABI that this header describes. A library serves every ABI up to its own.
-pub const R4D_ABI_VERSION: u32 = 2;
+pub const R4D_ABI_VERSION: u32 = 3;
 /// Flags take this many `int32_t` for each peer, and `seq` this many in all.
 pub const R4D_AR_MAX_BLOCKS: i64 = 512;
 /// Values in a group of the compressed all-reduce.

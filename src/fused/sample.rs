@@ -82,7 +82,7 @@ impl Sample {
         // SAFETY: the rows of each piece lie in the arrays, and the plan fits the tally.
         unsafe {
             group.launch_rows(&call, &terms, self.rows, row_bytes, stream, |launch, first, rows| {
-                launch.extra.sampling = Sampling {
+                launch.sampling = Sampling {
                     logits: self.logits.starting_at(first, self.dtype),
                     keys: self.keys + 24 * first,
                     sample: if self.sample == 0 { 0 } else { self.sample + first },

@@ -10,6 +10,9 @@ pub struct Array {
     pub name: &'static str,
     pub address: u64,
     pub bytes: u64,
+    /// The driver's number for the allocation that holds its first byte, or 0 if there is none. An
+    /// allocation that takes a freed one's address gets another number.
+    pub allocation: u64,
 }
 
 impl Array {
@@ -23,9 +26,9 @@ impl Array {
         dtype: Dtype,
         stream: Stream,
     ) -> Result<Self> {
-        let array = Self::of(name, address, numel, dtype)?;
+        let mut array = Self::of(name, address, numel, dtype)?;
         if array.bytes > 0 {
-            device.check_array(name, address, array.bytes, stream)?;
+            array.allocation = device.check_array(name, address, array.bytes, stream)?;
         }
         Ok(array)
     }
@@ -61,7 +64,7 @@ impl Array {
                 { size }
             );
         }
-        Ok(Self { name, address, bytes })
+        Ok(Self { name, address, bytes, allocation: 0 })
     }
 
     fn overlaps(&self, other: &Self) -> bool {

@@ -1,13 +1,15 @@
 //! From a call to a kernel launch, the same for both doors.
 
 mod array;
+mod faults;
 mod plan;
 mod program;
-mod watch;
+pub mod watch;
 
 use std::mem::offset_of;
 
 pub use array::Array;
+pub use faults::Departure;
 pub use plan::{Plan, useful_slot_bytes};
 pub use program::Program;
 pub use watch::Watcher;
@@ -42,6 +44,9 @@ pub struct Group<'a> {
     pub seq: u64,
     pub stage_bytes: u64,
     pub slot_bytes: u64,
+    /// Whether the driver may be given only the part of the `Launch` that the kernel reads. A graph
+    /// keeps its copy of the argument, so captured launches give all of it.
+    pub trims_argument: bool,
 }
 
 /// What a kernel is to do. `Launch` explains the fields.
@@ -109,7 +114,7 @@ impl Group<'_> {
         // The instances for a fixed rank count take only whole packs, and count them in 32 bits.
         let is_usual = (call.input | call.output | call.bytes).is_multiple_of(PACK_BYTES)
             && (1..1 << 35).contains(&call.bytes);
-        let mut done = 0;
+        let (mut done, used) = (0, self.argument_bytes(call));
         while done < call.bytes.max(1) {
             (launch.input, launch.output) = (call.input + done, call.output + done);
             launch.signature = call.signature(call.bytes - done, self.slot_bytes);
@@ -118,7 +123,7 @@ impl Group<'_> {
             (launch.slices, launch.tile_packs) = (plan.slices, plan.tile_packs);
             let kernel = self.kernel(call, !is_usual || plan.has_loops());
             // SAFETY: the plan fits the slots and stages, and the caller vouches for the rest.
-            unsafe { self.program.device().launch(kernel, plan.grid, &launch, stream) }?;
+            unsafe { self.program.device().launch(kernel, plan.grid, &launch, used, stream) }?;
             done += piece;
         }
         // On the CPU the kernels have run by now.
@@ -150,7 +155,7 @@ impl Group<'_> {
         self.admit(call, rows * row_bytes)?;
         let mut launch = self.argument(call);
         self.address(call, &mut launch);
-        let kernel = self.kernel(call, call.is_unusual);
+        let (kernel, used) = (self.kernel(call, call.is_unusual), self.argument_bytes(call));
         let piece = (self.stage_bytes / row_bytes).min(MAX_BLOCKS as u64);
         for first in (0..rows).step_by(piece as usize) {
             let count = piece.min(rows - first);
@@ -159,7 +164,7 @@ impl Group<'_> {
             let plan = complete(&mut launch, first, count as u32);
             launch.slices = plan.slices;
             // SAFETY: the piece fits a stage, and the caller vouches for the rest.
-            unsafe { self.program.device().launch(kernel, plan.grid, &launch, stream) }?;
+            unsafe { self.program.device().launch(kernel, plan.grid, &launch, used, stream) }?;
         }
         self.watcher.check()
     }
@@ -180,6 +185,17 @@ impl Group<'_> {
                 slot: inbox.scratch + 2 * lane_there * self.slot_bytes,
                 offer: call.offers.map(|offers| offers[peer]).unwrap_or_default(),
             };
+        }
+    }
+
+    /// How much of the `Launch` the kernel reads.
+    #[inline(always)]
+    fn argument_bytes(&self, call: &Call) -> usize {
+        match self.trims_argument && call.algorithm != Algorithm::SampleTop32 {
+            true => {
+                offset_of!(Launch, neighbours) + (self.inboxes.len() - 1) * size_of::<Neighbour>()
+            }
+            false => size_of::<Launch>(),
         }
     }
 
@@ -226,6 +242,7 @@ impl Group<'_> {
             reduce: call.reduce,
             root: call.root as u8,
             extra: Extra { terms: call.terms },
+            sampling: Default::default(),
         }
     }
 }

@@ -1,125 +1,187 @@
 //! The host's side of the words that it shares with running kernels.
 
 use std::mem::offset_of;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64};
 use std::time::Duration;
+use std::{iter, ptr};
 
-use crate::algorithm::{ALGORITHMS, Algorithm};
-use crate::error::{Error, ErrorKind, Result};
-use crate::platform::abi::{
-    FAULT_ABORTED, FAULT_LEFT_BEHIND, FAULT_MISMATCH, FAULT_OVERLAP, FAULT_TIMEOUT, Fault, Outcome,
-    Watch,
-};
+use super::faults::{Departure, describe};
+use crate::error::{Error, Result};
+use crate::fork::Process;
+use crate::platform::abi::{FAULT_INTERRUPTED, Fault, MAX_RANKS, ONE_INTERRUPT, Outcome, Watch};
 use crate::platform::{Device, Memory};
 
+/// The pinned memory of one `Watch`. It is reused and never freed: freeing pinned memory waits for
+/// the whole device, and a signal handler may be about to write to it.
+struct Slot {
+    memory: Box<dyn Memory>,
+    device_id: u64,
+    process: Process,
+    is_taken: AtomicBool,
+    next: AtomicPtr<Slot>,
+}
+
+static SLOTS: AtomicPtr<Slot> = AtomicPtr::new(ptr::null_mut());
+
+impl Slot {
+    /// A signal handler may call it.
+    fn all() -> impl Iterator<Item = &'static Self> {
+        // SAFETY: the list holds only slots that were leaked.
+        let follow = |link: &AtomicPtr<Self>| unsafe { link.load(Acquire).as_ref() };
+        iter::successors(follow(&SLOTS), move |slot| follow(&slot.next))
+            .filter(|slot| slot.process.is_current())
+    }
+
+    fn take(device: &dyn Device) -> Result<&'static Self> {
+        let device_id = device.id();
+        let takes =
+            |slot: &&Self| slot.device_id == device_id && !slot.is_taken.swap(true, Acquire);
+        if let Some(slot) = Self::all().find(takes) {
+            return Ok(slot);
+        }
+        let slot: &'static Self = Box::leak(Box::new(Self {
+            memory: device.allocate_pinned(size_of::<Watch>() as u64)?,
+            device_id,
+            process: Process::current(),
+            is_taken: true.into(),
+            next: AtomicPtr::default(),
+        }));
+        let _ = SLOTS.fetch_update(AcqRel, Acquire, |first| {
+            slot.next.store(first, Relaxed);
+            Some(ptr::from_ref(slot).cast_mut())
+        });
+        Ok(slot)
+    }
+}
+
+/// The address of a `Watch`, whose fields are `u64`s that all sides access atomically.
+#[derive(Clone, Copy)]
+struct Words(u64);
+
+impl Words {
+    fn at(self, offset: usize) -> &'static AtomicU64 {
+        // SAFETY: a `Watch` lies in a `Slot`, which is never freed.
+        unsafe { AtomicU64::from_ptr((self.0 as usize + offset) as *mut u64) }
+    }
+
+    /// Ends every wait, and makes `kind` the sticky error. False if there was one already.
+    fn abort(self, kind: u8) -> bool {
+        let fault = bytemuck::cast(Fault::between_calls(kind));
+        let first = self.at(offset_of!(Watch, fault)).compare_exchange(0, fault, Relaxed, Relaxed);
+        self.at(offset_of!(Watch, abort)).store(1, Relaxed);
+        first.is_ok()
+    }
+}
+
+/// Ends the waits that are under way in all kernels of the process. A signal handler may call it.
+pub fn interrupt_all() {
+    for slot in Slot::all().filter(|slot| slot.is_taken.load(Relaxed)) {
+        let events = Words(slot.memory.address()).at(offset_of!(Watch, events));
+        events.fetch_add(ONE_INTERRUPT.into(), Relaxed);
+    }
+}
+
+/// Fails the group of one kernel.
+///
+/// # Safety
+/// `watch` is a `Launch::watch`.
+pub unsafe fn interrupt_one(watch: *const Watch) {
+    Words(watch as u64).abort(FAULT_INTERRUPTED);
+}
+
 pub struct Watcher {
-    address: u64,
+    words: Words,
     /// Two bare ranks do not know their numbers, so their messages speak of "the peer".
     anonymous: bool,
-    _memory: Box<dyn Memory>,
+    /// Whether a call has returned the sticky error.
+    is_reported: AtomicBool,
+    /// By rank, a `Departure` or 0.
+    departures: [AtomicU8; MAX_RANKS],
+    slot: &'static Slot,
 }
 
 impl Watcher {
     pub fn new(device: &dyn Device, timeout: Duration, anonymous: bool) -> Result<Self> {
-        let memory = device.allocate_pinned(size_of::<Watch>() as u64)?;
-        let watcher = Self { address: memory.address(), anonymous, _memory: memory };
+        let slot = Slot::take(device)?;
+        let words = Words(slot.memory.address());
+        (0..size_of::<Watch>()).step_by(8).for_each(|offset| words.at(offset).store(0, Relaxed));
+        let (is_reported, departures) = Default::default();
+        let watcher = Self { words, anonymous, is_reported, departures, slot };
         watcher.set_timeout(timeout);
         Ok(watcher)
     }
 
     pub fn address(&self) -> u64 {
-        self.address
-    }
-
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: we own a `Watch` there, whose fields are `u64`s that all sides access atomically.
-        unsafe { AtomicU64::from_ptr((self.address as usize + offset) as *mut u64) }
+        self.words.0
     }
 
     /// Reaches kernels that are already waiting, or captured in a graph.
     pub fn set_timeout(&self, timeout: Duration) {
-        self.word(offset_of!(Watch, timeout_ns)).store(timeout.as_nanos() as u64, Relaxed);
+        self.words.at(offset_of!(Watch, timeout_ns)).store(timeout.as_nanos() as u64, Relaxed);
     }
 
     pub fn forget_fault(&self) {
-        self.word(offset_of!(Watch, fault)).store(0, Relaxed);
+        self.words.at(offset_of!(Watch, fault)).store(0, Relaxed);
+        self.words.at(offset_of!(Watch, abort)).store(0, Relaxed);
+        self.is_reported.store(false, Relaxed);
     }
 
-    /// Ends every wait, and makes `fault` the sticky error. False if there was one already.
-    pub fn abort(&self, fault: Fault) -> bool {
-        let first = self.word(offset_of!(Watch, fault)).compare_exchange(
-            0,
-            bytemuck::cast(fault),
-            Relaxed,
-            Relaxed,
-        );
-        self.word(offset_of!(Watch, abort)).store(1, Relaxed);
-        first.is_ok()
+    /// Ends every wait, and makes `kind` the sticky error. False if there was one already.
+    pub fn abort(&self, kind: u8) -> bool {
+        self.words.abort(kind)
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.words.at(offset_of!(Watch, abort)).load(Relaxed) != 0
+    }
+
+    /// Ends the waits that `rank` can no longer satisfy. It is no fault until there is such a wait.
+    pub fn note_departure(&self, rank: usize, why: Departure) {
+        self.departures[rank].store(why as u8, Relaxed);
+        let closed = u64::from(matches!(why, Departure::Closed)) << rank;
+        self.words.at(offset_of!(Watch, closed)).fetch_or(closed, Relaxed);
+        self.words.at(offset_of!(Watch, events)).fetch_or(1 << rank, Release);
+    }
+
+    fn departure_of(&self, rank: usize) -> Option<Departure> {
+        Departure::from_byte(self.departures.get(rank)?.load(Relaxed))
+    }
+
+    /// `PeerFailed` if any rank has left.
+    pub fn check_all_present(&self) -> Result<()> {
+        let left = (0..MAX_RANKS).find_map(|rank| Some(self.departure_of(rank)?.error(rank)));
+        left.map_or(Ok(()), Err)
     }
 
     /// Of the latest `agree` kernel to have run.
     pub fn outcome(&self) -> Outcome {
-        bytemuck::cast(self.word(offset_of!(Watch, outcome)).load(Relaxed))
+        bytemuck::cast(self.words.at(offset_of!(Watch, outcome)).load(Relaxed))
     }
 
     /// The sticky error, if there is one.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        match self.word(offset_of!(Watch, fault)).load(Relaxed) {
+        match self.words.at(offset_of!(Watch, fault)).load(Relaxed) {
             0 => Ok(()),
-            word => Err(describe(bytemuck::cast(word), self.anonymous)),
+            word => Err(self.report(bytemuck::cast(word))),
         }
+    }
+
+    /// The sticky error, unless the application knows of it: from a call, or because it aborted.
+    pub fn check_unreported(&self) -> Result<()> {
+        if self.is_reported.load(Relaxed) || self.is_aborted() { Ok(()) } else { self.check() }
+    }
+
+    #[cold]
+    fn report(&self, fault: Fault) -> Error {
+        self.is_reported.store(true, Relaxed);
+        describe(fault, self.anonymous, self.departure_of(fault.awaited.into()))
     }
 }
 
-#[cold]
-fn describe(fault: Fault, anonymous: bool) -> Error {
-    let name = |rank: u8| match anonymous {
-        true => "the peer".into(),
-        false => format!("rank {rank}"),
-    };
-    let (awaited, finder) = (name(fault.awaited), fault.relayed_from.checked_sub(1).map(name));
-    let kernel = ALGORITHMS.get(usize::from(fault.algorithm));
-    let rule = match kernel.map(|row| row.0) {
-        Some(Algorithm::AllreduceRmsnorm) => {
-            "op, shape, dtype, eps and form must be alike on all ranks"
-        }
-        Some(Algorithm::SampleTop32) => {
-            "op, rows, dtype, keys, sample, temperature, step and previous must be alike on all ranks, \
-             and their shards must not overlap"
-        }
-        _ => "length, dtype, op, kernel and the terms of a broadcast must be alike on all ranks",
-    };
-    let (kind, what) = match (fault.kind, finder) {
-        (FAULT_MISMATCH, None) => {
-            (ErrorKind::Mismatch, format!("{awaited} made another call; {rule}"))
-        }
-        (FAULT_MISMATCH, Some(finder)) => {
-            (ErrorKind::Mismatch, format!("{finder} found that the calls differ; {rule}"))
-        }
-        (FAULT_ABORTED, None) => (ErrorKind::Aborted, "this rank aborted".into()),
-        (FAULT_ABORTED, Some(finder)) => (ErrorKind::PeerFailed, format!("{finder} aborted")),
-        (FAULT_OVERLAP, None) => (
-            ErrorKind::Mismatch,
-            "it overlapped another call of this rank; make each stream wait for the last call"
-                .into(),
-        ),
-        (FAULT_OVERLAP, Some(finder)) => {
-            (ErrorKind::PeerFailed, format!("two calls of {finder} overlapped"))
-        }
-        (FAULT_LEFT_BEHIND, Some(finder)) => {
-            (ErrorKind::PeerFailed, format!("{finder} gave up waiting for this rank"))
-        }
-        (FAULT_TIMEOUT, Some(finder)) => {
-            (ErrorKind::Timeout, format!("{finder} timed out waiting for {awaited}"))
-        }
-        (FAULT_TIMEOUT, None) => (ErrorKind::Timeout, format!("timed out waiting for {awaited}")),
-        _ => (ErrorKind::System, "something has overwritten r4d's memory".into()),
-    };
-    let when =
-        kernel.map_or("between calls".into(), |row| format!("call {} ({})", fault.call, row.1));
-    Error::new(
-        kind,
-        format!("{when}: {what}. Outputs from then on are poisoned; set the group up anew"),
-    )
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.slot.is_taken.store(false, Release);
+    }
 }

@@ -37,6 +37,13 @@ pub const FAULT_ABORTED: u8 = 3;
 pub const FAULT_LEFT_BEHIND: u8 = 4;
 /// A launch began before this rank's last one had ended.
 pub const FAULT_OVERLAP: u8 = 5;
+/// A peer left the group before it had done its part in the call.
+pub const FAULT_DEPARTED: u8 = 6;
+/// The process was interrupted during a wait, as by Ctrl-C.
+pub const FAULT_INTERRUPTED: u8 = 7;
+
+/// What an interrupt adds to `Watch::events`. The bits below it stand for the ranks.
+pub const ONE_INTERRUPT: u32 = 1 << MAX_RANKS;
 
 /// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
 #[repr(C)]
@@ -63,6 +70,11 @@ pub struct Watch {
     pub timeout_ns: u64,
     /// An `Outcome`, written by the `agree` kernel.
     pub outcome: u64,
+    /// Written by the host: a bit for each rank that has left the group, and above those, a count of
+    /// the interrupts.
+    pub events: u64,
+    /// Written by the host before `events`: a bit for each rank that left by closing.
+    pub closed: u64,
 }
 
 /// What a rank brings to the `agree` kernel.
@@ -209,7 +221,7 @@ pub struct Tally {
 
 /// The sampler's arguments. `Launch::slices` tiles share each row.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Sampling {
     pub logits: Strided,
     pub keys: u64,
@@ -236,11 +248,11 @@ pub struct Sampling {
 pub union Extra {
     pub terms: Terms,
     pub norm: Norm,
-    pub sampling: Sampling,
 }
 
 /// The one argument of every kernel. Each cache line of it that a kernel reads costs about a tenth of
-/// a microsecond, so all that a short Lamport call needs comes first.
+/// a microsecond, so all that a short Lamport call needs comes first. Each 200 bytes that the driver
+/// copies cost the host as much, so what most calls leave unused comes last.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Launch {
@@ -274,8 +286,6 @@ pub struct Launch {
     pub scratch: u64,
     /// Bytes in a scratch slot.
     pub slot_bytes: u64,
-    /// By peer, in rank order.
-    pub neighbours: [Neighbour; MAX_PEERS],
     /// A `Watch`.
     pub watch: u64,
     /// `control` as a multicast address, or 0 if there is none.
@@ -284,4 +294,7 @@ pub struct Launch {
     pub algorithm: u8,
     pub root: u8,
     pub extra: Extra,
+    /// By peer, in rank order.
+    pub neighbours: [Neighbour; MAX_PEERS],
+    pub sampling: Sampling,
 }

@@ -10,6 +10,8 @@ pub struct Facts {
     /// Of its allocation.
     pub start: u64,
     pub bytes: u64,
+    /// The driver's number for its allocation.
+    pub id: u64,
 }
 
 impl Facts {
@@ -38,11 +40,11 @@ pub fn check_array(
     address: u64,
     bytes: u64,
     stream: Stream,
-) -> Result<()> {
+) -> Result<u64> {
     let (facts, ours) = (look_up(address)?, gpu.ordinal());
     // What a graph allocates does not exist until the graph runs.
     if !facts.is_known && gpu.is_capturing(stream)? {
-        return Ok(());
+        return Ok(0);
     }
     ensure!(
         facts.is_known,
@@ -62,5 +64,5 @@ pub fn check_array(
         "{name} needs {bytes} bytes, but its allocation ends after {}",
         facts.start + facts.bytes - address
     );
-    Ok(())
+    Ok(facts.id)
 }

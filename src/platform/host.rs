@@ -9,15 +9,22 @@ use std::ptr;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
-use super::abi::Launch;
+use super::abi::{Launch, Watch};
 use super::{
-    Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
+    Device, Event, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, StreamState,
+    Team, Ticket, Uuid,
 };
 use crate::error::{Attempt, Result, ensure, error};
 
 unsafe extern "C" {
     fn r4d_host_find(symbol: *const c_char) -> *const c_void;
     fn r4d_host_run(entry: *const c_void, launch: *const Launch);
+    safe fn r4d_host_set_wait_hook(hook: extern "C" fn(*const Watch, u64));
+}
+
+/// A kernel that waits calls `hook` every millisecond, with its `Watch` and the nanoseconds so far.
+pub fn set_wait_hook(hook: extern "C" fn(*const Watch, u64)) {
+    r4d_host_set_wait_hook(hook);
 }
 
 pub struct Cpu;
@@ -92,8 +99,10 @@ impl Device for Cpu {
         Ok((Box::new(shared), ticket))
     }
 
+    /// It is private, so a forked child has a copy of its own.
     fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Shared::create(bytes)?))
+        let map = MmapOptions::new().len(bytes as usize).map_anon();
+        Ok(Box::new(MmapRaw::from(map.attempting("allocate host memory")?)))
     }
 
     fn import(&self, ticket: &Ticket, bytes: u64) -> Result<Box<dyn Memory>> {
@@ -174,8 +183,8 @@ impl Device for Cpu {
         true
     }
 
-    fn check_array(&self, _: &str, _: u64, _: u64, _: Stream) -> Result<()> {
-        Ok(())
+    fn check_array(&self, _: &str, _: u64, _: u64, _: Stream) -> Result<u64> {
+        Ok(0)
     }
 
     fn load(&self, _: &str, symbol: &str) -> Result<Kernel> {
@@ -186,7 +195,14 @@ impl Device for Cpu {
         Ok(Kernel { function: entry as usize, starts_early: false })
     }
 
-    unsafe fn launch(&self, kernel: Kernel, _: Grid, launch: &Launch, _: Stream) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        _: Grid,
+        launch: &Launch,
+        _: usize,
+        _: Stream,
+    ) -> Result<()> {
         // SAFETY: the caller vouches for the kernel and its argument.
         unsafe { r4d_host_run(kernel.function as *const c_void, launch) };
         Ok(())
@@ -196,12 +212,12 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn wait_for(&self, _: Stream) -> Result<()> {
-        Ok(())
+    fn stream_state(&self, _: Stream) -> Result<StreamState> {
+        Ok(StreamState::Running { id: Some(0) })
     }
 
-    fn is_capturing(&self, _: Stream) -> Result<bool> {
-        Ok(false)
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Err(error!(Unsupported, "the CPU has no streams"))
     }
 
     fn side_stream(&self) -> Result<Box<dyn SideStream>> {
@@ -212,6 +228,10 @@ impl Device for Cpu {
 impl SideStream for Cpu {
     fn stream(&self) -> Stream {
         Stream::default()
+    }
+
+    fn drain(&self) -> Result<()> {
+        Ok(())
     }
 
     unsafe fn zero(&self, address: u64, bytes: u64) -> Result<()> {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use abi::Launch;
+pub use host::set_wait_hook as set_cpu_wait_hook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Platform {
@@ -136,6 +137,11 @@ pub struct Export {
 /// An allocation or a mapping, released on drop.
 pub trait Memory: Send + Sync {
     fn address(&self) -> u64;
+
+    /// Whether the driver waits for all work on the device before it releases this memory.
+    fn release_waits(&self) -> bool {
+        false
+    }
 }
 
 /// This device's membership of a multicast object.
@@ -165,6 +171,41 @@ pub struct Grid {
 /// A `cudaStream_t` or `hipStream_t` as a number. 0 is the default stream. The CPU has none, and ignores it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stream(pub u64);
+
+/// What becomes of work that is enqueued on a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StreamState {
+    /// It runs. Two streams never have the same `id`, which is `None` if the driver has no such number.
+    Running { id: Option<u64> },
+    /// It goes into a graph. All streams of one capture have the same `capture`.
+    Capturing { capture: u64 },
+}
+
+/// A point in a stream. It stays usable after that stream has been destroyed.
+pub trait Event: Send + Sync {
+    /// Moves the event to the present end of `stream`.
+    fn record(&self, stream: Stream) -> Result<()>;
+
+    /// Makes later work on `stream` wait for the event.
+    fn hold_back(&self, stream: Stream) -> Result<()>;
+
+    /// Whether the work before it has finished. Asking disturbs no capture.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Makes each replay of the graph that `stream` is capturing record this event, after the kernel
+    /// that was just captured. `earlier` is this method's last result for that graph, whose node it
+    /// moves. `None` if the graph cannot hold such a node.
+    fn record_in_replays(&self, _stream: Stream, _earlier: Option<EventNode>) -> Option<EventNode> {
+        None
+    }
+}
+
+/// A graph's node that records an event, and the kernel's node that it follows.
+#[derive(Clone, Copy)]
+pub struct EventNode {
+    node: usize,
+    after: usize,
+}
 
 /// One GPU context, or the CPU. Devices live as long as the process. Every method works from any
 /// thread, and leaves that thread's current device as it was.
@@ -225,13 +266,14 @@ pub trait Device: Send + Sync {
     /// Whether kernels here could reach `address` at all, as far as the platform can tell.
     fn can_address(&self, address: u64) -> bool;
 
-    /// Refuses, as far as the platform can tell, `bytes` that kernels here cannot use.
-    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()>;
+    /// Refuses, as far as the platform can tell, `bytes` that kernels here cannot use. Gives the
+    /// number of their allocation, if peers could map that, or else any number.
+    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<u64>;
 
     /// `symbol` from `kernels/<file>.cu`, ready to start without delay.
     fn load(&self, file: &str, symbol: &str) -> Result<Kernel>;
 
-    /// Enqueues a kernel; on the CPU, runs it.
+    /// Enqueues a kernel, which reads the first `used` bytes of `launch`; on the CPU, runs it.
     ///
     /// # Safety
     /// This device loaded `kernel`, and all that `launch` points to stays valid until it has ended.
@@ -240,17 +282,21 @@ pub trait Device: Send + Sync {
         kernel: Kernel,
         grid: Grid,
         launch: &Launch,
+        used: usize,
         stream: Stream,
     ) -> Result<()>;
 
     /// Waits for all work on the device.
     fn synchronize(&self) -> Result<()>;
 
-    /// Waits for one stream.
-    fn wait_for(&self, stream: Stream) -> Result<()>;
+    fn stream_state(&self, stream: Stream) -> Result<StreamState>;
 
     /// Whether work on the stream goes into a graph instead of running.
-    fn is_capturing(&self, stream: Stream) -> Result<bool>;
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        Ok(matches!(self.stream_state(stream)?, StreamState::Capturing { .. }))
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>>;
 
     /// A stream that waits for no other.
     fn side_stream(&self) -> Result<Box<dyn SideStream>>;
@@ -263,6 +309,7 @@ pub trait Device: Send + Sync {
 /// Each `address` and the length that goes with it lie within memory that the device can reach.
 pub trait SideStream: Send + Sync {
     fn stream(&self) -> Stream;
+    fn drain(&self) -> Result<()>;
     unsafe fn zero(&self, address: u64, bytes: u64) -> Result<()>;
     unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
     unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;

@@ -10,7 +10,8 @@ fn assert_current(path: &str, sources: &[&str], config: Config) {
     let add = |builder: Builder, source| builder.with_src(format!("../../{source}"));
     let bindings = sources.iter().fold(Builder::new().with_config(config), add).generate();
     bindings.expect("cbindgen reads the source").write(&mut generated);
-    if env::var_os("R4D_WRITE_HEADERS").is_some() {
+    // Touching kernels/abi.h would compile every kernel again.
+    if env::var_os("R4D_WRITE_HEADERS").is_some() && fs::read(path).unwrap() != generated {
         fs::write(path, &generated).unwrap();
     }
     assert!(fs::read(path).unwrap() == generated, "{path} is stale: run `make headers`");

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -80,7 +81,7 @@ void map(void** start, size_t bytes, Origin origin, int file, unsigned flags) {
   *start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   LOCK();
   char* first = static_cast<char*>(*start);
-  machine.memory[first] = {first, bytes, origin, current, file, flags};
+  machine.memory[first] = {first, bytes, origin, current, file, flags, ++machine.allocations};
 }
 
 hipError_t allocate(void** start, size_t bytes, Origin origin, unsigned flags) {
@@ -259,6 +260,14 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* about, const void* add
   about->allocationFlags = held->origin == Origin::Imported ? 0 : held->flags;
   return hipSuccess;
 }
+hipError_t hipPointerGetAttribute(void* value, hipPointer_attribute which, hipDeviceptr_t address) {
+  ENTER();
+  LOCK();
+  const Allocation* held = machine.holding(address);
+  REQUIRE(held && which == HIP_POINTER_ATTRIBUTE_BUFFER_ID, hipErrorInvalidValue);
+  *static_cast<uint32_t*>(value) = held->id;
+  return hipSuccess;
+}
 hipError_t hipMemGetAddressRange(hipDeviceptr_t* start, size_t* bytes, hipDeviceptr_t address) {
   ENTER();
   LOCK();
@@ -312,10 +321,57 @@ hipError_t hipStreamSynchronize(hipStream_t stream) {
   queue->wait();
   return hipSuccess;
 }
-hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status,
+                                   unsigned long long* id) {
   ENTER();
-  REQUIRE(resolve(stream), hipErrorInvalidHandle);
-  *status = resolve(stream)->capture ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  const auto queue = resolve(stream);
+  REQUIRE(queue, hipErrorInvalidHandle);
+  *status = queue->capture ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  *id = reinterpret_cast<uintptr_t>(queue->capture);
+  return hipSuccess;
+}
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) { return hipSuccess; }
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
+  ENTER();
+  LOCK();
+  REQUIRE(flags == hipEventDisableTiming, hipErrorInvalidValue);
+  machine.events.insert(*event = new ihipEvent_t{current, {}});
+  return hipSuccess;
+}
+hipError_t hipEventDestroy(hipEvent_t event) {
+  LOCK();
+  REQUIRE(machine.events.erase(event), hipErrorInvalidHandle);
+  delete event;
+  return hipSuccess;
+}
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  ENTER();
+  const auto queue = resolve(stream);
+  REQUIRE(queue && queue->device == event->device, hipErrorInvalidHandle);
+  if (queue->capture) return hipSuccess;
+  const auto reached = std::make_shared<std::promise<void>>();
+  event->reached = reached->get_future();
+  queue->enqueue([=] { reached->set_value(); });
+  return hipSuccess;
+}
+hipError_t hipEventQuery(hipEvent_t event) {
+  ENTER();
+  const auto& reached = event->reached;
+  const bool is_done =
+      !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return is_done ? hipSuccess : hipErrorNotReady;
+}
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+  ENTER();
+  const auto queue = resolve(stream);
+  REQUIRE(queue && flags == 0, hipErrorInvalidHandle);
+  if (event->reached.valid()) queue->enqueue([reached = event->reached] { reached.wait(); });
+  return hipSuccess;
+}
+
+hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* argument) {
+  resolve(stream)->enqueue([=] { function(argument); });
   return hipSuccess;
 }
 
@@ -404,8 +460,16 @@ extern "C" long double_count(const char* name) {
   return machine.counts[name];
 }
 
-// Allocations, mappings and streams that have yet to be released.
+// r4d keeps its pinned memory for reuse.
+extern "C" long double_pinned() {
+  LOCK();
+  const auto is_pinned = [](const auto& entry) { return entry.second.origin == Origin::Pinned; };
+  return std::count_if(machine.memory.begin(), machine.memory.end(), is_pinned);
+}
+
+// Device memory, mappings, streams and events that have yet to be released.
 extern "C" long double_held() {
   LOCK();
-  return machine.memory.size() + machine.streams.size() - machine.default_streams.size();
+  return machine.memory.size() - double_pinned() + machine.events.size() + machine.streams.size() -
+         machine.default_streams.size();
 }

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <deque>
 #include <functional>
+#include <future>
 #include <map>
 #include <mutex>
 #include <set>
@@ -19,6 +20,12 @@ using Work = std::function<void()>;
 
 struct ihipGraph {
   std::vector<Work> work;
+};
+
+// Each recording has a flag of its own, so that a wait is for the recording that preceded it.
+struct ihipEvent_t {
+  int device;
+  std::shared_future<void> reached;
 };
 
 // Work runs in order on a thread of the stream's own, so a launch returns at once.
@@ -73,6 +80,7 @@ struct Allocation {
   Origin origin;
   int device, file;
   unsigned flags;
+  uint32_t id;
 };
 
 struct Failure {
@@ -99,6 +107,8 @@ struct Machine {
   std::map<const char*, Allocation> memory;
   std::map<hipStream_t, std::shared_ptr<ihipStream_t>> streams;
   std::map<int, hipStream_t> default_streams;
+  std::set<hipEvent_t> events;
+  uint32_t allocations = 0;
   std::set<std::pair<int, int>> peers;
   std::map<std::string, Failure> failures;
   std::map<std::string, long> counts;

@@ -79,7 +79,7 @@ class Schedule {
       launch.stage_bytes = kStageBytes, launch.slot_bytes = kSlotBytes;
       launch.control = inboxes_[launch.rank].control;
       launch.scratch = inboxes_[launch.rank].scratch;
-      if (part.is_sampler) launch.extra.sampling.tally = tallies_[launch.rank];
+      if (part.is_sampler) launch.sampling.tally = tallies_[launch.rank];
       for (u32 lane = 0; lane + 1 < world_; ++lane) {
         const u32 peer = lane + (lane >= launch.rank), there = launch.rank - (peer < launch.rank);
         launch.outboxes[lane] = {inboxes_[peer].control + control_bytes(there),
@@ -99,6 +99,17 @@ class Schedule {
       perform(number, rank);
       while (rank == victim_ && is_overlapping_) stall(1, false);
     }
+    // A rank that only finished first is no fault.
+    if (planned_ == kNone) tell_departure(rank, true);
+  }
+
+  // As the peers' monitor threads do it.
+  void tell_departure(u32 rank, bool has_closed) {
+    for (u32 peer = 0; peer < world_; ++peer) {
+      if (peer == rank) continue;
+      watches_[peer]->closed |= has_closed << rank;
+      watches_[peer]->events |= 1 << rank;
+    }
   }
 
   void make_trouble(u32 rank) {
@@ -113,6 +124,8 @@ class Schedule {
     }
     after(below(1 << below(11)), [this] {
       trouble_ = planned_;
+      // Bare ranks have no sockets, and so do not hear of a death.
+      if (trouble_ == kDeath && (is_death_told_ = one_in(2))) tell_departure(victim_, false);
       if (trouble_ == kDeath) die();
       if (trouble_ == kStall) {
         if (one_in(2)) return stall(kStallTicks, true);
@@ -168,7 +181,7 @@ class Schedule {
     const bool timed_out = fault.kind == FAULT_TIMEOUT || fault.kind == FAULT_LEFT_BEHIND;
     // Kernels that compare terms may see the havoc of an overlap before it is itself reported.
     const bool is_right[kTroubles] = {!fault.kind,
-                                      timed_out,
+                                      is_death_told_ ? fault.kind == FAULT_DEPARTED : timed_out,
                                       timed_out || !fault.kind,
                                       fault.kind == FAULT_ABORTED,
                                       fault.kind == FAULT_MISMATCH,
@@ -209,7 +222,7 @@ class Schedule {
   std::vector<Call> calls_;
   Trouble planned_ = kNone, trouble_ = kNone;
   u32 victim_, when_;
-  bool is_overlapping_ = false;
+  bool is_overlapping_ = false, is_death_told_ = false;
 };
 
 }  // namespace r4d::machine

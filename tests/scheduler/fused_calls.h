@@ -127,7 +127,7 @@ inline Call sampling(u32 world) {
   const Bytes keys = random_values(Dtype::U8, 24 * rows), greedy(rows);
   Call call = fused_call(world, "sample_top32_any", common);
   for (Part& part : call) {
-    Sampling& own = part.launch.extra.sampling = {};
+    Sampling& own = part.launch.sampling = {};
     part.is_sampler = true, part.launch.slices = 1 + below(3);
     part.blocks = 1 + below(rows * part.launch.slices);
     own.rows = rows, own.temperature = 1, own.offset = offsets[part.launch.rank];

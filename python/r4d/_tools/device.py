@@ -17,6 +17,8 @@ HIP_NAMES = {
     "cuInit": "hipInit",
     "cuDeviceGetCount": "hipGetDeviceCount",
     "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuStreamDestroy_v2": "hipStreamDestroy",
+    "cuLaunchHostFunc": "hipLaunchHostFunc",
     "cuStreamSynchronize": "hipStreamSynchronize",
     "cuMemAlloc_v2": "hipMalloc",
     "cuMemsetD8Async": "hipMemsetD8Async",

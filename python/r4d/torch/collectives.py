@@ -6,20 +6,25 @@ import logging
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
 from .._library import parse_reduce
-from ..arrays import NAMES
+from ..arrays import NAMES, unwrapped
 from ..communicator import Communicator
 from ..errors import InvalidArgument
 from . import machines, ops
 from .fallback import Fallback
+from .ops import is_traced
 
 _log = logging.getLogger("r4d")
 _is_quiet = os.environ.get("R4D_LOG", "").strip().lower() in (
@@ -51,17 +56,19 @@ class Collectives:
         exact: bool = True,
         *,
         max_bytes: int = 8 << 20,
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
     ) -> None:
         group = dist.group.WORLD if group is None else group
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise InvalidArgument("this process is not a member of the group")
         self.device = _full_device(device)
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            self._machines = machines.connect(
-                group, self.device, exact, max_bytes=max_bytes, timeout=timeout
-            )
+        is_gpu = isinstance(self.device, torch.device) and self.device.type == "cuda"
+        with torch.cuda.device(self.device if is_gpu else -1):
+            self._machines = machines.connect(group, self.device, exact, max_bytes, timeout)
+        if self._machines.local is None:
+            warning = f"r4d is not used for this process group: {self._machines.reason}"
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         self.communicator: Communicator | None = (
             None if self._machines.reason else self._machines.local
         )
@@ -72,66 +79,90 @@ class Collectives:
         self._reasons: dict[tuple[Any, ...], str] = {}
         self._served_sums: set[tuple[torch.dtype, int]] = set()
         self._logged: set[str] = set()
-        self._number = next(_numbers)
+        self._number, self._process = next(_numbers), os.getpid()
         ops.LIVE[self._number] = self
 
     def all_reduce(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor:
         """The reduction of every rank's `x`. `out=x` works in place."""
-        if is_compiling():
-            return _into(out, ops.all_reduce(x, self._number, _op_name(op)))
-        # The short cut takes only tensors on the communicator's kind of device.
-        is_served = op == "sum" and (x.dtype, x.numel()) in self._served_sums
-        if is_served and (result := self._quick_sum(x, out)) is not None:
+        # The short cut takes only tensors on the communicator's kind of device, and looks for the
+        # other tracers itself.
+        if (
+            not (is_dynamo_compiling() or _len_torch_dispatch_stack())
+            and op == "sum"
+            and type(x) is Tensor
+            and (x.dtype, x.numel()) in self._served_sums
+            and (result := self._quick_sum(x, out)) is not None
+        ):
             self.counts["r4d"] += 1
             return result
-        if comm := self._route("allreduce", x, op):
-            if op == "sum":
-                self._served_sums.add((x.dtype, x.numel()))
-            if out is None or _is_plain(out):
-                return comm.all_reduce(_plain(x), out, op)
-            return _into(_checked(out, x, x.numel()), comm.all_reduce(_plain(x), None, op))
-        out = _checked(out, x, x.numel())
-        if self._sums_in_three_steps(x, op):
-            return _into(out, self._three_steps(_plain(x)))
-        return _into(out, self._fallback.all_reduce(_plain(x), op))
+        if is_traced(x):
+            return _traced(ops.all_reduce, x, out, 1, 1, self._number, _op_name(op))
+        return self._all_reduce(x, out, op)
 
     def reduce_scatter(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor:
         """This rank's part of the reduction, split along the first dimension."""
-        if x.dim() == 0 or x.shape[0] % self.world_size:
-            raise InvalidArgument(
-                f"x has shape {tuple(x.shape)}, whose first dimension does not split "
-                f"among {self.world_size} ranks"
-            )
-        if is_compiling():
-            return _into(out, ops.reduce_scatter(x, self._number, self.world_size, _op_name(op)))
-        out = _checked(out, x, x.numel() // self.world_size)
-        if comm := self._route("reduce_scatter", x, op):
-            return _into(out, comm.reduce_scatter(_plain(x), _if_plain(out), op))
-        return _into(out, self._fallback.reduce_scatter(_plain(x), op))
+        if not isinstance(x, Proxy):
+            ops.check_splits(x, self.world_size)
+        if is_traced(x):
+            arguments = self._number, self.world_size, _op_name(op)
+            return _traced(ops.reduce_scatter, x, out, 1, self.world_size, *arguments)
+        return self._reduce_scatter(x, out, op)
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Every rank's `x`, joined along the first dimension."""
-        if is_compiling():
-            return _into(out, ops.all_gather(x, self._number, self.world_size))
-        out = _checked(out, x, x.numel() * self.world_size)
-        if comm := self._route("all_gather", x):
-            return _into(out, comm.all_gather(_plain(x), _if_plain(out)))
-        return _into(out, self._fallback.all_gather(_plain(x)))
+        if is_traced(x):
+            arguments = self._number, self.world_size
+            return _traced(ops.all_gather, x, out, self.world_size, 1, *arguments)
+        return self._all_gather(x, out)
 
     def broadcast(self, x: Tensor, root: int = 0) -> Tensor:
         """Copies the `x` of the group's rank `root` over every other rank's."""
         if not 0 <= root < self.world_size:
             raise InvalidArgument(f"root is {root}; it must be a rank below {self.world_size}")
-        if is_compiling():
-            ops.broadcast(x, self._number, root)
-            return x
+        if is_traced(x):
+            into = None if self.rank == root else x
+            _traced(ops.broadcast_copy, x, into, 1, 1, self._number, root)
+        else:
+            self._broadcast(x, root)
+        return x
+
+    # The ops come back to the next four.
+
+    def _all_reduce(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
+        x = _plain(unwrapped("x", x))
+        out = _checked(out, x, x.numel())
+        if comm := self._route("allreduce", x, op):
+            if op == "sum":
+                self._served_sums.add((x.dtype, x.numel()))
+            return _into(out, comm.all_reduce(x, _if_plain(out), op))
+        if self._sums_in_three_steps(x, op):
+            return _into(out, self._three_steps(x))
+        return _into(out, self._fallback.all_reduce(x, op))
+
+    def _reduce_scatter(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
+        x = _plain(unwrapped("x", x))
+        out = _checked(out, x, x.numel() // self.world_size)
+        if comm := self._route("reduce_scatter", x, op):
+            return _into(out, comm.reduce_scatter(x, _if_plain(out), op))
+        return _into(out, self._fallback.reduce_scatter(x, op))
+
+    def _all_gather(self, x: Tensor, out: Tensor | None) -> Tensor:
+        x = _plain(unwrapped("x", x))
+        out = _checked(out, x, x.numel() * self.world_size)
+        if comm := self._route("all_gather", x):
+            return _into(out, comm.all_gather(x, _if_plain(out)))
+        return _into(out, self._fallback.all_gather(x))
+
+    def _broadcast(self, x: Tensor, root: int) -> None:
+        x = unwrapped("x", x)
         plain = _plain(x)
         (self._route("broadcast", x) or self._fallback).broadcast(plain, root)
-        return x if self.rank == root else _into(x, plain)
+        if self.rank != root:
+            _into(x, plain)
 
     def should_custom_ar(self, x: Tensor) -> bool:
         """Whether r4d would serve a sum of `x`."""
-        if is_compiling():
+        if ops.is_symbolic(x):
             return not self.disabled
         return not self._reason("allreduce", x, "sum")
 
@@ -139,7 +170,7 @@ class Collectives:
         """The sum by r4d, or None: the host then uses its own fallback."""
         if self.should_custom_ar(x):
             return self.all_reduce(x)
-        if not is_compiling():
+        if not ops.is_symbolic(x):
             self.counts["fallback"] += 1
         return None
 
@@ -155,21 +186,29 @@ class Collectives:
             self._machines.local.check()
 
     def close(self) -> None:
-        """Frees r4d's memory. All ranks call it, and later calls take the fallback."""
-        if self._machines.local is not None:
-            self._machines.local.close()
-        if self._machines.across is not None and dist.is_initialized():
-            dist.destroy_process_group(self._machines.across)
-        self._machines = machines.Machines(None, None, "r4d has been closed")
-        self.communicator, self.disabled = None, True
-        self._forget()
+        """Frees r4d's memory. All ranks call it, and later calls take the fallback.
+
+        Having closed, it raises any failure that no call has raised yet.
+        """
+        try:
+            if self._machines.local is not None:
+                self._machines.local.close()
+        finally:
+            across = self._machines.across
+            self._machines = machines.Machines(None, None, "r4d has been closed")
+            self.communicator, self.disabled = None, True
+            self._forget()
+            if across is not None and dist.is_initialized() and os.getpid() == self._process:
+                dist.destroy_process_group(across)
 
     def __enter__(self) -> "Collectives":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is not None and self._machines.local is not None:
-            self._machines.local.abort()
+            # It may be closed already, or be a forked child's copy.
+            with contextlib.suppress(InvalidArgument):
+                self._machines.local.abort()
         self.close()
 
     def _forget(self) -> None:
@@ -251,10 +290,16 @@ class Collectives:
         return local.all_gather(shard)[: x.numel()].view(x.shape)
 
 
-def _full_device(device: Any) -> torch.device:
+def _full_device(device: Any) -> Any:
+    """A `torch.device` with its index; or else the error, which all ranks must hear of."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    full = torch.device("".join(device.lower().split()) if isinstance(device, str) else device)
+    try:
+        full = torch.device("".join(device.lower().split()) if isinstance(device, str) else device)
+    except (RuntimeError, TypeError) as error:
+        return InvalidArgument(f"device is {device!r}: {error}")
+    if full.type == "cuda" and (full.index or 0) >= (count := torch.cuda.device_count()):
+        return InvalidArgument(f"device is {device!r}, but this process sees {count} GPUs")
     if full.type == "cuda" and full.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return full
@@ -277,12 +322,30 @@ def _if_plain(out: Tensor | None) -> Tensor | None:
 
 
 def _checked(out: Tensor | None, x: Tensor, numel: int) -> Tensor | None:
-    if out is not None and (out.dtype, out.numel(), out.device) != (x.dtype, numel, x.device):
+    if out is not None:
+        unwrapped("out", out)
+        _check_fits(out, x, numel)
+    return out
+
+
+def _check_fits(out: Tensor, x: Tensor, numel: int) -> None:
+    if out.dtype != x.dtype or out.numel() != numel or out.device != x.device:
         raise InvalidArgument(
             f"out has {out.numel()} {out.dtype} on {out.device}, "
             f"but the result has {numel} {x.dtype} on {x.device}"
         )
-    return out
+
+
+def _traced(op: Any, x: Tensor, out: Tensor | None, times: int, over: int, *rest: Any) -> Tensor:
+    """Calls one of `ops`, whose result has `times / over` as many elements as `x`."""
+    ops.refuse_if_untraceable(x)
+    if out is None:
+        return op(x, *rest, ops.REVISION)
+    if isinstance(x, Proxy) or isinstance(out, Proxy):
+        torch._assert(out.dtype == x.dtype, "out must have the dtype of x")
+    else:
+        _check_fits(out, x, x.numel() * times // over)
+    return _into(out, op(x, *rest, ops.REVISION))
 
 
 def _into(out: Tensor | None, result: Tensor) -> Tensor:

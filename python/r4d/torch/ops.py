@@ -1,29 +1,96 @@
-"""The collectives as `torch.library` ops, so that `torch.compile` can trace through them."""
+"""The collectives as `torch.library` ops, which keep their order in a traced or compiled graph."""
 
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import Proxy
+from torch.overrides import has_torch_function_unary
+
+from .._tracing import refuse_jit_trace
+from ..arrays import refuse_transforms, unwrapped
+from ..errors import InvalidArgument
 
 # An op takes only plain values, so it finds its `Collectives` by number.
 LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# Each op's last argument. PyTorch caches compiled code by the graph's text, and so would otherwise
+# reuse code that it compiled when these ops had other properties.
+REVISION = 1
+
+_is_jit_tracing = torch._C._is_tracing
 
 
-def _all_reduce(x: Tensor, group: int, op: str) -> Tensor:
-    return LIVE[group].all_reduce(x, op=op)
+def is_traced(x: Any) -> bool:
+    """Whether anything is watching the ops that run. It would not see a call through ctypes."""
+    if is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_jit_tracing():
+        return True
+    # Modes that merely set a default device are no reason to take the slower way.
+    return has_torch_function_unary(x) and is_symbolic(x)
 
 
-def _reduce_scatter(x: Tensor, group: int, world_size: int, op: str) -> Tensor:
-    return LIVE[group].reduce_scatter(x, op=op)
+def is_symbolic(x: Any) -> bool:
+    """Whether a graph is being made, in which the route must stay open until it runs."""
+    if is_compiling() or isinstance(x, Proxy):
+        return True
+    if not has_torch_function_unary(x):
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None or isinstance(x, torch._subclasses.FakeTensor)
 
 
-def _all_gather(x: Tensor, group: int, world_size: int) -> Tensor:
-    return LIVE[group].all_gather(x)
+def refuse_if_untraceable(x: Any) -> None:
+    if isinstance(x, Proxy):
+        return
+    # A tracer's own tensors are subclasses too, but those of a wrapper subclass hold other tensors.
+    if hasattr(x, "to_local"):
+        unwrapped("x", x)
+    if not is_dynamo_compiling():
+        refuse_jit_trace(torch)
+        if not is_symbolic(x):
+            refuse_transforms("x", x)
+
+
+def check_splits(x: Tensor, world_size: int) -> None:
+    if x.dim() == 0 or x.shape[0] % world_size:
+        raise InvalidArgument(
+            f"x has shape {tuple(x.shape)}, whose first dimension does not split "
+            f"among {world_size} ranks"
+        )
+
+
+def _live(group: int) -> Any:
+    if (collectives := LIVE.get(group)) is None:
+        raise InvalidArgument("the Collectives with which this graph was made no longer exists")
+    return collectives
+
+
+def _all_reduce(x: Tensor, group: int, op: str, revision: int = 0) -> Tensor:
+    return _live(group)._all_reduce(x, None, op)
+
+
+def _reduce_scatter(x: Tensor, group: int, world_size: int, op: str, revision: int = 0) -> Tensor:
+    check_splits(x, world_size)
+    return _live(group)._reduce_scatter(x, None, op)
+
+
+def _all_gather(x: Tensor, group: int, world_size: int, revision: int = 0) -> Tensor:
+    return _live(group)._all_gather(x, None)
 
 
 def _broadcast(x: Tensor, group: int, root: int) -> None:
-    LIVE[group].broadcast(x, root)
+    _live(group)._broadcast(x, root)
+
+
+def _broadcast_copy(x: Tensor, group: int, root: int, revision: int = 0) -> Tensor:
+    """An op that writes to its input cannot have an effect, and so cannot keep its place."""
+    copy = x.clone(memory_format=torch.contiguous_format)
+    _broadcast(copy, group, root)
+    return copy
 
 
 def _define(real: Any, fake: Any, mutates: tuple[str, ...] = ()) -> Any:
@@ -32,18 +99,23 @@ def _define(real: Any, fake: Any, mutates: tuple[str, ...] = ()) -> Any:
     op = getattr(torch.ops.r4d, name).default
     # The peers need this rank's call, even if this rank has no use for the result.
     torch.fx.node.has_side_effect(op)
+    # They also need it in its place: two calls that were swapped on one rank would still pair up.
+    if not mutates:
+        _register_effectful_op(op, _EffectType.ORDERED)
     return op
 
 
-all_reduce = _define(_all_reduce, lambda x, group, op: x.new_empty(x.shape))
+all_reduce = _define(_all_reduce, lambda x, *_: x.new_empty(x.shape))
 reduce_scatter = _define(
     _reduce_scatter,
-    lambda x, group, world_size, op: x.new_empty(x.shape[0] // world_size, *x.shape[1:]),
+    lambda x, group, world_size, *_: x.new_empty(x.shape[0] // world_size, *x.shape[1:]),
 )
 all_gather = _define(
     _all_gather,
-    lambda x, group, world_size: x.new_empty(
+    lambda x, group, world_size, *_: x.new_empty(
         (x.shape[0] if x.dim() else 1) * world_size, *x.shape[1:]
     ),
 )
+broadcast_copy = _define(_broadcast_copy, lambda x, *_: x.new_empty(x.shape))
+# For graphs that were exported with it.
 broadcast = _define(_broadcast, lambda x, group, root: None, mutates=("x",))

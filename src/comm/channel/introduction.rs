@@ -12,7 +12,7 @@ pub const INTRODUCTION_BYTES: usize = 256;
 /// The host's all-gather: from this rank's bytes to every rank's, joined in rank order.
 pub type Exchange<'a> = dyn FnMut(&[u8]) -> Result<Vec<u8>> + 'a;
 
-/// It follows the release.
+/// It follows the name of the build.
 #[derive(Serialize, Deserialize)]
 struct Introduction {
     rank: u32,
@@ -23,7 +23,7 @@ struct Introduction {
 
 pub fn rendezvous(exchange: &mut Exchange, rank: u32, world: u32) -> Result<String> {
     let (machine, secret) = (identity::this_machine()?, [identity::random()?, identity::random()?]);
-    let mut mine = encode(&(crate::VERSION, Introduction { rank, world, machine, secret }));
+    let mut mine = encode(&(identity::this_build(), Introduction { rank, world, machine, secret }));
     mine.resize(INTRODUCTION_BYTES, 0);
     let (all, expected) = (exchange(&mine)?, world as usize * INTRODUCTION_BYTES);
     ensure!(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Channel, PARCEL_BYTES, Parcel, timed_out};
+use super::{Channel, PARCEL_BYTES, Parcel, Wait, timed_out};
 use crate::error::{Result, ensure};
 use crate::platform::abi::MAX_RANKS;
 use crate::platform::{Device, SideStream};
@@ -79,7 +79,7 @@ impl Channel for Mapped {
         &mut self,
         bytes: &[u8],
         _: Option<BorrowedFd>,
-        deadline: Instant,
+        wait: &Wait,
     ) -> Result<Vec<Parcel>> {
         self.round += 1;
         let mut mine = Slot { length: bytes.len() as u32, round: self.round, ..Slot::zeroed() };
@@ -94,7 +94,8 @@ impl Channel for Mapped {
         let is_missing =
             |slot: &Slot| slot.round != self.round || slot.checksum != slot.expected_checksum();
         loop {
-            let slots = self.slots(self.round)?;
+            wait.check_own()?;
+            let (all_present, slots) = (wait.check_peers(), self.slots(self.round)?);
             if !slots.iter().any(is_missing) {
                 let open = |slot: &Slot| Parcel {
                     bytes: slot.bytes.iter().take(slot.length as usize).copied().collect(),
@@ -102,8 +103,9 @@ impl Channel for Mapped {
                 };
                 return Ok(slots.iter().map(open).collect());
             }
+            all_present?;
             ensure!(
-                Instant::now() < deadline,
+                Instant::now() < wait.deadline,
                 Timeout,
                 "{}",
                 timed_out((0..slots.len()).filter(|&rank| is_missing(&slots[rank])))

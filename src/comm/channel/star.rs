@@ -5,11 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use super::socket::{self, Socket};
-use super::{Channel, Parcel, check_release, decode, encode, timed_out};
+use super::{Channel, Parcel, Wait, check_release, decode, encode, timed_out};
 use crate::error::{Attempt, Error, ErrorKind, Result, ensure, error};
+use crate::identity::this_build;
+use crate::interrupt::POLL_INTERVAL;
 
 /// How long a spoke waits for the hub's verdict, and the hub for ranks that should hear of a failure.
 const GRACE: Duration = Duration::from_secs(1);
@@ -35,8 +38,35 @@ fn receive(socket: &Socket, rank: usize) -> Result<(Packet, Option<OwnedFd>)> {
 }
 
 fn tell_all<'a>(sockets: impl IntoIterator<Item = &'a Socket>, failure: &Error) {
+    let failure = match failure.kind() {
+        ErrorKind::Aborted => error!(PeerFailed, "rank 0 aborted, or was interrupted"),
+        _ => failure.clone(),
+    };
     for socket in sockets {
         let _ = socket.send(&encode(&Packet::Failed(failure.clone())), None);
+    }
+}
+
+/// The index of a socket that has something to receive or accept; `None` at `deadline`. If
+/// `needs_all`, the departure of any rank is an error.
+fn ready<'a>(
+    sockets: impl IntoIterator<Item = &'a Socket> + Clone,
+    deadline: Instant,
+    wait: &Wait,
+    needs_all: bool,
+) -> Result<Option<usize>> {
+    loop {
+        wait.check_own()?;
+        let all_present = if needs_all { wait.check_peers() } else { Ok(()) };
+        let until = deadline.min(Instant::now() + POLL_INTERVAL);
+        let polled = sockets.clone().into_iter().map(|socket| (socket, PollFlags::IN));
+        if let Some(index) = socket::poll(polled, Some(until))? {
+            return Ok(Some(index));
+        }
+        all_present?;
+        if until == deadline {
+            return Ok(None);
+        }
     }
 }
 
@@ -50,23 +80,24 @@ pub enum Star {
 }
 
 impl Star {
-    pub fn join(name: &str, rank: u32, world: u32, deadline: Instant) -> Result<Self> {
+    pub fn join(name: &str, rank: u32, world: u32, wait: &Wait) -> Result<Self> {
         let address = socket::address(name);
         let hub = loop {
             if rank == 0
                 && let Some(listener) = Socket::listen(&address)?
             {
-                return Ok(Self::Hub(gather_spokes(&listener, world, deadline)?));
+                return Ok(Self::Hub(gather_spokes(&listener, world, wait)?));
             }
             // A second rank 0 comes here too, so that all hear of it.
             if let Some(hub) = Socket::connect(&address)? {
                 break hub;
             }
-            ensure!(Instant::now() < deadline, Timeout, "{}", timed_out(0..1));
+            wait.check_own()?;
+            ensure!(Instant::now() < wait.deadline, Timeout, "{}", timed_out(0..1));
             thread::sleep(Duration::from_millis(2));
         };
-        hub.send(&encode(&Packet::Join { release: crate::VERSION.into(), rank, world }), None)?;
-        let welcome = hear(&hub, deadline);
+        hub.send(&encode(&Packet::Join { release: this_build().into(), rank, world }), None)?;
+        let welcome = hear(&hub, wait, true);
         // A live hub refuses a second rank 0 and says why. This one is stuck, or no rank at all.
         let is_refused = welcome.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::Timeout);
         ensure!(
@@ -79,13 +110,14 @@ impl Star {
     }
 }
 
-fn gather_spokes(listener: &Socket, world: u32, mut deadline: Instant) -> Result<Vec<Socket>> {
+fn gather_spokes(listener: &Socket, world: u32, wait: &Wait) -> Result<Vec<Socket>> {
+    let mut deadline = wait.deadline;
     // Each caller, with its rank once it has given one.
     let mut callers: Vec<(Socket, Option<u32>)> = Vec::new();
     let mut failure = None;
     while callers.iter().filter(|caller| caller.1.is_some()).count() < world as usize - 1 {
         let found =
-            socket::ready(callers.iter().map(|caller| &caller.0).chain([listener]), deadline)?;
+            ready(callers.iter().map(|caller| &caller.0).chain([listener]), deadline, wait, true)?;
         let has_come = |rank: &usize| callers.iter().any(|caller| caller.1 == Some(*rank as u32));
         let expired = timed_out((1..world as usize).filter(|rank| !has_come(rank)));
         let problem = match found {
@@ -153,11 +185,12 @@ fn check_join(release: &str, rank: u32, their_world: u32, world: u32, is_twin: b
     Ok(())
 }
 
-/// A spoke's next parcel.
-fn hear(hub: &Socket, deadline: Instant) -> Result<Parcel> {
-    if socket::ready([hub], deadline)?.is_none() {
+/// A spoke's next parcel. The hub sends the first of a round to every spoke before it sends the next
+/// to any. So only until the first has come does a departure show that the round has failed.
+fn hear(hub: &Socket, wait: &Wait, is_first: bool) -> Result<Parcel> {
+    if ready([hub], wait.deadline, wait, is_first)?.is_none() {
         hub.send(&encode(&Packet::Expired), None)?;
-        socket::ready([hub], Instant::now() + GRACE)?.ok_or_else(|| timed_out(0..1))?;
+        ready([hub], Instant::now() + GRACE, wait, is_first)?.ok_or_else(|| timed_out(0..1))?;
     }
     match receive(hub, 0)? {
         (Packet::Parcel(bytes), descriptor) => Ok(Parcel { bytes, descriptor }),
@@ -166,11 +199,11 @@ fn hear(hub: &Socket, deadline: Instant) -> Result<Parcel> {
     }
 }
 
-fn collect(spokes: &[Socket], own: Parcel, deadline: Instant) -> Result<Vec<Parcel>> {
+fn collect(spokes: &[Socket], own: Parcel, wait: &Wait) -> Result<Vec<Parcel>> {
     let mut parcels: Vec<_> = [Some(own)].into_iter().chain(spokes.iter().map(|_| None)).collect();
     while parcels.iter().any(Option::is_none) {
         let expired = timed_out((0..parcels.len()).filter(|&rank| parcels[rank].is_none()));
-        let rank = 1 + socket::ready(spokes, deadline)?.ok_or_else(|| expired.clone())?;
+        let rank = 1 + ready(spokes, wait.deadline, wait, true)?.ok_or_else(|| expired.clone())?;
         match receive(&spokes[rank - 1], rank)? {
             (Packet::Parcel(bytes), descriptor) => {
                 parcels[rank] = Some(Parcel { bytes, descriptor })
@@ -188,11 +221,11 @@ fn relay(
     spokes: &[Socket],
     bytes: &[u8],
     descriptor: Option<BorrowedFd>,
-    deadline: Instant,
+    wait: &Wait,
 ) -> Result<Vec<Parcel>> {
     let copy = descriptor.map(|fd| fd.try_clone_to_owned()).transpose();
     let descriptor = copy.attempting("copy a descriptor on rank 0")?;
-    let parcels = collect(spokes, Parcel { bytes: bytes.into(), descriptor }, deadline)?;
+    let parcels = collect(spokes, Parcel { bytes: bytes.into(), descriptor }, wait)?;
     for parcel in &parcels {
         let (packet, descriptor) = (
             encode(&Packet::Parcel(parcel.bytes.clone())),
@@ -212,14 +245,14 @@ impl Channel for Star {
         &mut self,
         bytes: &[u8],
         descriptor: Option<BorrowedFd>,
-        deadline: Instant,
+        wait: &Wait,
     ) -> Result<Vec<Parcel>> {
         match self {
             Self::Spoke { hub, world } => {
                 hub.send(&encode(&Packet::Parcel(bytes.into())), descriptor)?;
-                (0..*world).map(|_| hear(hub, deadline)).collect()
+                (0..*world).map(|index| hear(hub, wait, index == 0)).collect()
             }
-            Self::Hub(spokes) => relay(spokes, bytes, descriptor, deadline)
+            Self::Hub(spokes) => relay(spokes, bytes, descriptor, wait)
                 .inspect_err(|failure| tell_all(&*spokes, failure)),
         }
     }

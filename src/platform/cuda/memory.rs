@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys::CUpointer_attribute::{
-    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-    CU_POINTER_ATTRIBUTE_RANGE_SIZE, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
 };
 use cudarc::driver::sys::{self, CUipcMem_flags, CUipcMemHandle, CUmemorytype};
 
@@ -63,6 +64,10 @@ impl Memory for Held {
     fn address(&self) -> u64 {
         self.address
     }
+
+    fn release_waits(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for Held {
@@ -93,21 +98,23 @@ pub fn ticket(context: Context, address: u64) -> Result<Ticket> {
 /// The driver leaves all as zero for memory that it has never seen.
 #[inline]
 pub fn facts(address: u64) -> Result<Facts> {
-    let (mut kind, mut ordinal, mut start, mut bytes) = (0u32, 0i32, 0u64, 0u64);
+    let (mut kind, mut ordinal, mut start, mut bytes, mut id) = (0u32, 0i32, 0u64, 0u64, 0u64);
     let mut which = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
         CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
         CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+        CU_POINTER_ATTRIBUTE_BUFFER_ID,
     ];
-    let mut into: [*mut c_void; 4] = [
+    let mut into: [*mut c_void; 5] = [
         (&raw mut kind).cast(),
         (&raw mut ordinal).cast(),
         (&raw mut start).cast(),
         (&raw mut bytes).cast(),
+        (&raw mut id).cast(),
     ];
     // SAFETY: each local has the type that the driver documents for its attribute.
-    unsafe { call!(cuPointerGetAttributes(4, which.as_mut_ptr(), into.as_mut_ptr(), address)) }?;
+    unsafe { call!(cuPointerGetAttributes(5, which.as_mut_ptr(), into.as_mut_ptr(), address)) }?;
     let device = (kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some(ordinal);
-    Ok(Facts { is_known: kind != 0, device, start, bytes })
+    Ok(Facts { is_known: kind != 0, device, start, bytes, id })
 }

@@ -3,6 +3,7 @@
 mod code;
 mod context;
 mod driver;
+mod event;
 mod memory;
 mod multicast;
 mod stream;
@@ -24,8 +25,8 @@ use parking_lot::Mutex;
 use super::abi::Launch;
 use super::vendor::NO_GPU;
 use super::{
-    Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
-    facts,
+    Device, Event, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, StreamState,
+    Team, Ticket, Uuid, facts,
 };
 use crate::error::{Result, ensure, error};
 use context::Context;
@@ -209,7 +210,7 @@ impl Device for Gpu {
         memory::facts(address).is_ok_and(|facts| facts.is_known)
     }
 
-    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()> {
+    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<u64> {
         facts::check_array(self, memory::facts, name, address, bytes, stream)
     }
 
@@ -234,9 +235,10 @@ impl Device for Gpu {
         kernel: Kernel,
         grid: Grid,
         launch: &Launch,
+        mut used: usize,
         stream: Stream,
     ) -> Result<()> {
-        let _entered = self.context.enter()?;
+        let _entered = self.context.enter_to_enqueue()?;
         let mut early = sys::CUlaunchAttribute {
             id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -255,13 +257,27 @@ impl Device for Gpu {
             attrs: &mut early,
             numAttrs: kernel.starts_early.into(),
         };
-        let mut arguments = [ptr::from_ref(launch) as *mut c_void];
-        let function = kernel.function as sys::CUfunction;
-        // SAFETY: every kernel takes one `Launch`, which the driver copies; the caller vouches for it.
-        unsafe {
-            call!(cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), ptr::null_mut()))
+        let (function, argument) = (kernel.function as sys::CUfunction, ptr::from_ref(launch));
+        let enqueue = |arguments: *mut *mut c_void, buffer: *mut *mut c_void| {
+            // SAFETY: every kernel takes one `Launch`, which the driver copies; the caller vouches
+            // for it.
+            unsafe { call!(cuLaunchKernelEx(&config, function, arguments, buffer)) }
+        };
+        // The driver takes a buffer that is shorter than the kernel's argument, and launches that
+        // sooner. Its manual does not promise to, so after a refusal it gets the whole argument.
+        let mut buffer: [*mut c_void; 5] = [
+            sys::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as _,
+            argument as _,
+            sys::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as _,
+            (&raw mut used).cast(),
+            sys::CU_LAUNCH_PARAM_END_AS_INT as _,
+        ];
+        if used < size_of::<Launch>() && enqueue(ptr::null_mut(), buffer.as_mut_ptr()).is_ok() {
+            return Ok(());
         }
-        .map_err(|cause| error!(System, "{cause}; is the stream one of device {}?", self.device))
+        enqueue([argument as *mut c_void].as_mut_ptr(), ptr::null_mut()).map_err(|cause| {
+            error!(System, "{cause}; is the stream one of device {}?", self.device)
+        })
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -270,17 +286,12 @@ impl Device for Gpu {
         unsafe { call!(cuCtxSynchronize()) }
     }
 
-    fn wait_for(&self, stream: Stream) -> Result<()> {
-        let _entered = self.context.enter()?;
-        // SAFETY: the host vouches for its stream.
-        unsafe { call!(cuStreamSynchronize(stream.0 as sys::CUstream)) }
+    fn stream_state(&self, stream: Stream) -> Result<StreamState> {
+        event::stream_state(self.context, stream)
     }
 
-    fn is_capturing(&self, stream: Stream) -> Result<bool> {
-        let (_entered, mut status) = (self.context.enter()?, 0u32);
-        // SAFETY: the host vouches for its stream, and the status is a C enum, in which 0 is "no".
-        unsafe { call!(cuStreamIsCapturing(stream.0 as sys::CUstream, (&raw mut status).cast())) }?;
-        Ok(status != 0)
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(event::CudaEvent::new(self.context)?))
     }
 
     fn side_stream(&self) -> Result<Box<dyn SideStream>> {

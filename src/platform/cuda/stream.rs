@@ -39,6 +39,10 @@ impl SideStream for Side {
         self.stream
     }
 
+    fn drain(&self) -> Result<()> {
+        self.run(|_| Ok(()))
+    }
+
     unsafe fn zero(&self, address: u64, bytes: u64) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         self.run(|raw| unsafe { call!(cuMemsetD8Async(address, 0, bytes as usize, raw)) })

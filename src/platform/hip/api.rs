@@ -2,7 +2,7 @@
 //! `tests/test_hip_runtime.py` reads this file, and checks every line against HIP's headers.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{c_char, c_ulonglong, c_void};
 
 use bytemuck::Zeroable;
 
@@ -10,11 +10,13 @@ use crate::error::Result;
 
 pub const hipErrorInvalidValue: i32 = 1;
 pub const hipErrorOutOfMemory: i32 = 2;
+pub const hipErrorNotReady: i32 = 600;
 pub const hipErrorPeerAccessAlreadyEnabled: i32 = 704;
 pub const hipDeviceAttributeFineGrainSupport: u32 = 10016;
 pub const hipDeviceAttributeWallClockRate: u32 = 10017;
 pub const hipDeviceMallocFinegrained: u32 = 1;
 pub const hipDeviceMallocUncached: u32 = 3;
+pub const hipEventDisableTiming: u32 = 2;
 pub const hipHostMallocPortable: u32 = 1;
 pub const hipHostMallocMapped: u32 = 2;
 pub const hipHostMallocCoherent: u32 = 0x40000000;
@@ -23,11 +25,13 @@ pub const hipMemcpyHostToDevice: u32 = 1;
 pub const hipMemcpyDeviceToHost: u32 = 2;
 pub const hipMemoryTypeUnregistered: u32 = 0;
 pub const hipMemoryTypeDevice: u32 = 2;
+pub const hipStreamCaptureModeRelaxed: u32 = 2;
 pub const hipStreamCaptureStatusNone: u32 = 0;
 pub const hipStreamNonBlocking: u32 = 1;
+pub const HIP_POINTER_ATTRIBUTE_BUFFER_ID: u32 = 7;
 pub const HSA_AMD_LINK_INFO_TYPE_XGMI: u32 = 4;
 
-/// A stream, a module or a function.
+/// A stream, an event, a module or a function.
 pub type Opaque = *mut c_void;
 
 /// Fields that begin with `_` stand for those that we do not read.
@@ -111,6 +115,7 @@ functions! {
     fn hipIpcOpenMemHandle(*mut *mut c_void, hipIpcMemHandle_t, u32) -> i32;
     fn hipIpcCloseMemHandle(*mut c_void) -> i32;
     fn hipPointerGetAttributes(*mut hipPointerAttribute_t, *const c_void) -> i32;
+    fn hipPointerGetAttribute(*mut c_void, u32, *mut c_void) -> i32;
     fn hipMemGetAddressRange(*mut *mut c_void, *mut usize, *mut c_void) -> i32;
     fn hipMemsetAsync(*mut c_void, i32, usize, Opaque) -> i32;
     fn hipMemcpyAsync(*mut c_void, *const c_void, usize, u32, Opaque) -> i32;
@@ -118,7 +123,14 @@ functions! {
     fn hipStreamCreateWithFlags(*mut Opaque, u32) -> i32;
     fn hipStreamDestroy(Opaque) -> i32;
     fn hipStreamSynchronize(Opaque) -> i32;
-    fn hipStreamIsCapturing(Opaque, *mut u32) -> i32;
+    fn hipStreamGetCaptureInfo(Opaque, *mut u32, *mut c_ulonglong) -> i32;
+    fn hipThreadExchangeStreamCaptureMode(*mut u32) -> i32;
+    fn hipStreamWaitEvent(Opaque, Opaque, u32) -> i32;
+
+    fn hipEventCreateWithFlags(*mut Opaque, u32) -> i32;
+    fn hipEventDestroy(Opaque) -> i32;
+    fn hipEventRecord(Opaque, Opaque) -> i32;
+    fn hipEventQuery(Opaque) -> i32;
 
     fn hipModuleLoadData(*mut Opaque, *const c_void) -> i32;
     fn hipModuleGetFunction(*mut Opaque, Opaque, *const c_char) -> i32;

@@ -80,6 +80,10 @@ impl Memory for Held {
     fn address(&self) -> u64 {
         self.address
     }
+
+    fn release_waits(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for Held {
@@ -111,11 +115,15 @@ fn attributes(address: u64) -> Result<api::hipPointerAttribute_t> {
     Ok(about)
 }
 
+impl api::hipPointerAttribute_t {
+    fn is_coherent(&self) -> bool {
+        self.r#type == api::hipMemoryTypeDevice && COHERENT.contains(&self.allocationFlags)
+    }
+}
+
 /// Whether this process allocated `address` as one of the coherent kinds of device memory.
 pub fn is_coherent(address: u64) -> bool {
-    attributes(address).is_ok_and(|about| {
-        about.r#type == api::hipMemoryTypeDevice && COHERENT.contains(&about.allocationFlags)
-    })
+    attributes(address).is_ok_and(|about| about.is_coherent())
 }
 
 #[inline]
@@ -128,6 +136,13 @@ pub fn facts(address: u64) -> Result<Facts> {
         // no range counts as empty, so an array's last byte is then looked up too.
         let _ = unsafe { call!(hipMemGetAddressRange(&mut start, &mut bytes, address as _)) };
     }
+    // Peers map no other kind, so no other needs its number.
+    let mut id = 0u64;
+    if about.is_coherent() {
+        let which = api::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
+        // SAFETY: the address is only looked up, and the runtime writes at most 8 bytes to the local.
+        unsafe { call!(hipPointerGetAttribute((&raw mut id).cast(), which, address as _)) }?;
+    }
     let device = (about.r#type == api::hipMemoryTypeDevice).then_some(about.device);
-    Ok(Facts { is_known, device, start: start as u64, bytes: bytes as u64 })
+    Ok(Facts { is_known, device, start: start as u64, bytes: bytes as u64, id })
 }

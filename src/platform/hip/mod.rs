@@ -3,6 +3,7 @@
 mod api;
 mod card;
 mod code;
+mod event;
 mod memory;
 mod runtime;
 mod stream;
@@ -17,8 +18,8 @@ use parking_lot::Mutex;
 
 use super::abi::Launch;
 use super::{
-    Device, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, Team, Ticket, Uuid,
-    facts,
+    Device, Event, Export, Grid, Kernel, Link, Memory, Platform, SideStream, Stream, StreamState,
+    Team, Ticket, Uuid, facts,
 };
 use crate::error::{Error, Result, ensure, error};
 use api::Opaque;
@@ -187,7 +188,7 @@ impl Device for Gpu {
         memory::facts(address).is_ok_and(|facts| facts.is_known)
     }
 
-    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<()> {
+    fn check_array(&self, name: &str, address: u64, bytes: u64, stream: Stream) -> Result<u64> {
         facts::check_array(self, memory::facts, name, address, bytes, stream)
     }
 
@@ -209,6 +210,7 @@ impl Device for Gpu {
         kernel: Kernel,
         grid: Grid,
         launch: &Launch,
+        _used: usize,
         stream: Stream,
     ) -> Result<()> {
         ensure!(kernel.function != 0, Unsupported, "{NO_MULTIMEM}");
@@ -235,15 +237,12 @@ impl Device for Gpu {
         unsafe { call!(hipDeviceSynchronize()) }
     }
 
-    fn wait_for(&self, stream: Stream) -> Result<()> {
-        stream::wait_for(self.card.ordinal, stream)
+    fn stream_state(&self, stream: Stream) -> Result<StreamState> {
+        event::stream_state(self.card.ordinal, stream)
     }
 
-    fn is_capturing(&self, stream: Stream) -> Result<bool> {
-        let (_entered, mut status) = (enter(self.card.ordinal)?, 0);
-        // SAFETY: the host vouches for its stream, and the pointer is to a local.
-        unsafe { call!(hipStreamIsCapturing(stream.0 as Opaque, &mut status)) }?;
-        Ok(status != api::hipStreamCaptureStatusNone)
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(event::HipEvent::new(self.card.ordinal)?))
     }
 
     fn side_stream(&self) -> Result<Box<dyn SideStream>> {

@@ -12,9 +12,9 @@ pub struct Side {
     stream: Stream,
 }
 
-pub fn wait_for(device: i32, stream: Stream) -> Result<()> {
+fn wait_for(device: i32, stream: Stream) -> Result<()> {
     let _entered = enter(device)?;
-    // SAFETY: the stream is ours, or the host vouches for it.
+    // SAFETY: the stream is ours.
     unsafe { call!(hipStreamSynchronize(stream.0 as Opaque)) }
 }
 
@@ -45,6 +45,10 @@ impl Side {
 impl SideStream for Side {
     fn stream(&self) -> Stream {
         self.stream
+    }
+
+    fn drain(&self) -> Result<()> {
+        wait_for(self.device, self.stream)
     }
 
     unsafe fn zero(&self, address: u64, bytes: u64) -> Result<()> {

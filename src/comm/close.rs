@@ -1,0 +1,118 @@
+//! Waiting for a communicator's own work, and closing it.
+
+use std::time::{Duration, Instant};
+
+use super::order::Counts;
+use super::{Communicator, release};
+use crate::error::{ErrorKind, Result};
+use crate::interrupt::Interrupts;
+use crate::launch::Departure;
+
+/// How long a rank keeps memory that its peers have mapped by IPC handle, for them to unmap it.
+const UNMAP_PATIENCE: Duration = Duration::from_millis(700);
+
+impl Communicator {
+    /// Waits for this rank's collectives, on any stream and in launched graphs, and gives the error
+    /// of any that failed.
+    pub fn synchronize(&self) -> Result<()> {
+        self.wait_for_own_work()?;
+        self.check()
+    }
+
+    /// Waits for this rank's collectives, and frees the communicator. It gives the error of any that
+    /// failed, unless a call has returned that already or this rank has aborted. Dropping does the
+    /// same, but can only log the error.
+    pub fn close(mut self) -> Result<()> {
+        self.tear_down()
+    }
+
+    pub(crate) fn poll(&self) -> Result<Counts> {
+        self.health.process.check_is_current()?;
+        self.order.as_ref().map_or(Ok(Counts::default()), |order| order.poll())
+    }
+
+    pub(super) fn wait_for_own_work(&self) -> Result<()> {
+        self.health.process.check_is_current()?;
+        let Some(order) = &*self.order else { return Ok(()) };
+        self.aborting_if_interrupted(|meanwhile| {
+            order.wait_for_calls(meanwhile).and(order.wait_for_replays(meanwhile))
+        })
+    }
+
+    /// For a call that blocks until its own kernels have run.
+    pub(super) fn wait_for_last_call(&self) -> Result<()> {
+        if let Some(order) = &*self.order {
+            self.aborting_if_interrupted(|meanwhile| order.wait_for_calls(meanwhile))?;
+        }
+        self.check()
+    }
+
+    /// A wait for kernels cannot just return, since they still use their arrays. An interrupt
+    /// therefore aborts, which ends them.
+    fn aborting_if_interrupted(
+        &self,
+        wait: impl FnOnce(&mut dyn FnMut()) -> Result<()>,
+    ) -> Result<()> {
+        let (interrupts, mut outcome) = (Interrupts::from_now(), Ok(()));
+        let waited = wait(&mut || {
+            if outcome.is_ok() {
+                outcome = interrupts.check().inspect_err(|_| self.abort());
+            }
+        });
+        outcome.and(waited)
+    }
+
+    fn tear_down(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.is_closed, true) || !self.health.process.is_current() {
+            return Ok(());
+        }
+        // If the driver has failed, its kernels have ended, and its other calls have said so.
+        let interrupted = self.wait_for_own_work().err().filter(|e| e.kind() == ErrorKind::Aborted);
+        let outcome = self.health.watcher.check_unreported();
+        self.health.announce(Departure::Closed);
+        self.health.set_workspaces(&[]);
+
+        *self.multicast_mapping = None;
+        let mut regions = std::mem::take(&mut self.regions.get_mut().by_start);
+        let mut is_borrowed = false;
+        for region in regions.values_mut().chain([&mut *self.workspace]) {
+            region.imports.clear();
+            is_borrowed |= region.is_borrowed;
+        }
+        release::flush(self.device());
+        let patience = if is_borrowed { UNMAP_PATIENCE } else { Duration::ZERO };
+        let parted = self.part_from_peers(patience);
+        drop(regions);
+        self.workspace.allocation = None;
+        release::flush(self.device());
+        interrupted.map_or(parted, Err).and(outcome)
+    }
+
+    /// Tells the peers that this rank has unmapped their memory, and waits for them to say the same.
+    /// Only an interrupt is an error.
+    fn part_from_peers(&mut self, patience: Duration) -> Result<()> {
+        let meeting = &mut self.peers.get_mut().meeting;
+        meeting.timeout = meeting.timeout.min(patience);
+        if let Some(liveness) = self.health.liveness.get() {
+            liveness.hang_up();
+            liveness.wait_for_hang_ups(Instant::now() + meeting.timeout);
+            return Ok(());
+        }
+        meeting.health = None;
+        match meeting.vote("close", Ok(())) {
+            Err(cause) if cause.kind() == ErrorKind::Aborted => Err(cause),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if let Err(cause) = self.tear_down() {
+            log::error!(
+                "rank {} was dropped with an error that no call had returned: {cause}",
+                self.rank
+            );
+        }
+    }
+}
