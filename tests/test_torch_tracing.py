@@ -31,7 +31,8 @@ class Module(torch.nn.Module):
 
 
 def compiled(function, *_, **options):
-    return torch.compile(function, fullgraph=True, options={"compile_threads": 1}, **options)
+    settings = {"compile_threads": 1, "fx_graph_cache": False}
+    return torch.compile(function, fullgraph=True, options=settings, **options)
 
 
 TRACERS = {

@@ -49,7 +49,7 @@ def stopped(me, stop):
             timer.start()
         if me.rank == waiter:
             kind = r4d.Aborted if stop == "own abort" else r4d.PeerFailed
-            with ends_soon(kind, "aborted|closed its communicator", after=DELAY):
+            with ends_soon(kind, "aborted|has left the group", after=DELAY):
                 waits(rig)[name]()
         if me.rank == stopper:
             timer.join()
@@ -101,7 +101,8 @@ def test_a_peer_that_only_finished_first_is_no_fault(cpu):
 
 
 RANK = """
-import os, signal, sys, threading, time
+import os, signal, sys
+from concurrent.futures import ThreadPoolExecutor
 import r4d
 from r4d._tools.device import Cpu, Gpu
 rank, world, name = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
@@ -118,8 +119,10 @@ def bare():
     seq = device.allocate(2048)
     r4d.ar_oneshot_2rank_exact(a, b, c, d, seq, 256, x.address, x.address, 8, 2, *[0] * 5)
 def in_thread(call):
-    thread = threading.Thread(target=call)
-    thread.start(), thread.join()
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(call)
+        future.add_done_callback(lambda _: say(type(future.exception()).__name__))
+        future.result()
 def raises(*_):
     raise LookupError
 def say(word):
@@ -191,17 +194,9 @@ def test_ctrl_c_in_creation_and_in_a_bare_call(start, cpu, line):
 
 @pytest.mark.parametrize("call", ["collective", "lambda: comm.allocate(4)"])
 def test_ctrl_c_ends_the_waits_of_other_threads(start, cpu, call):
-    hook = "threading.excepthook = lambda about: say(about.exc_type.__name__)"
-    line = f"{hook}; join(), say('ready'), in_thread({call})"
-    waiter, _ = start(cpu, line, "join(), input()")
-
-    def interrupt():
-        waiter.send_signal(signal.SIGINT)
-        said.extend([waiter.stdout.readline()])
-
-    said = []
-    said.append(answer(waiter, interrupt))
-    assert "Aborted" in "".join(said) and "KeyboardInterrupt" in "".join(said)
+    waiter, _ = start(cpu, f"join(), say('ready'), in_thread({call})", "join(), input()")
+    assert answer(waiter, lambda: waiter.send_signal(signal.SIGINT)) == "Aborted\n"
+    assert waiter.stdout.readline() == "KeyboardInterrupt: \n"
 
 
 @pytest.mark.parametrize("call", ["collective()", "comm.allocate(4)"])

@@ -41,6 +41,7 @@ def untraced(method: _Method) -> _Method:
         # Dynamo may run this function eagerly, and still compile those that it calls.
         is_compiled = torch.compiler.is_dynamo_compiling()
         if is_compiled or torch._C._dynamo.eval_frame.get_eval_frame_callback():
+            torch._dynamo.graph_break(msg=_REMEDY)
             return torch.compiler.disable(method, reason=_REMEDY)(*arguments, **options)
         _refuse_if_traced(torch)
         return method(*arguments, **options)

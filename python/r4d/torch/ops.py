@@ -1,5 +1,6 @@
 """The collectives as `torch.library` ops, which keep their order in a traced or compiled graph."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -47,7 +48,7 @@ def refuse_if_untraceable(x: Any) -> None:
     if isinstance(x, Proxy):
         return
     # A tracer's own tensors are subclasses too, but those of a wrapper subclass hold other tensors.
-    if hasattr(x, "to_local"):
+    if hasattr(type(x), "to_local"):
         unwrapped("x", x)
     if not is_dynamo_compiling():
         refuse_jit_trace(torch)
@@ -93,15 +94,44 @@ def _broadcast_copy(x: Tensor, group: int, root: int, revision: int = 0) -> Tens
     return copy
 
 
+@functools.cache
+def _keep_order_in_inductor(op: Any) -> None:
+    """Makes each call of `op` depend on the ordered op before it, in Inductor's schedule.
+
+    Inductor means to do that itself, but files the dependency under a name that its scheduler never
+    looks up (as of PyTorch 2.13). Its pass that lowers peak memory then reorders the calls.
+    """
+    from torch._inductor.lowering import fallback_handler, lowerings
+    from torch._inductor.virtualized import V
+
+    def lower(*arguments: Any) -> Any:
+        graph, known = V.graph, len(V.graph.operations)
+        result = fallback_handler(op, add_to_fallback_set=False)(*arguments)
+        if (previous := graph.effectful_ops.get(_EffectType.ORDERED)) is not None:
+            for operation in graph.operations[known:]:
+                graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowerings[op] = lower
+
+
 def _define(real: Any, fake: Any, mutates: tuple[str, ...] = ()) -> Any:
     name = real.__name__.removeprefix("_")
-    torch.library.custom_op(f"r4d::{name}", real, mutates_args=mutates).register_fake(fake)
+    definition = torch.library.custom_op(f"r4d::{name}", real, mutates_args=mutates)
     op = getattr(torch.ops.r4d, name).default
     # The peers need this rank's call, even if this rank has no use for the result.
     torch.fx.node.has_side_effect(op)
     # They also need it in its place: two calls that were swapped on one rank would still pair up.
     if not mutates:
         _register_effectful_op(op, _EffectType.ORDERED)
+
+    # Every compilation runs this before Inductor sees the op. Eager programs never import Inductor.
+    @definition.register_fake  # type: ignore[untyped-decorator]
+    def _(*arguments: Any) -> Any:
+        if not mutates:
+            _keep_order_in_inductor(op)
+        return fake(*arguments)
+
     return op
 
 
