@@ -19,7 +19,15 @@ from .errors import InvalidArgument
 
 
 class Call:
-    __slots__ = ("_foreign", "_given", "_ordinal", "_resources", "_tensors", "stream")
+    __slots__ = (
+        "_foreign",
+        "_given",
+        "_ordinal",
+        "_quick_view",
+        "_resources",
+        "_tensors",
+        "stream",
+    )
 
     def __init__(self, resources: Resources, stream: Any, first: Any = None) -> None:
         """Without a `stream`, the library of the array `first` has the say."""
@@ -27,16 +35,25 @@ class Call:
         # The tensors and the other arrays whose libraries are working on another stream.
         self._tensors: list[Any] = []
         self._foreign: list[Any] = []
+        # It is for tensors on the call's own stream, which need no ordering.
+        self._quick_view: Callable[[Any], Array | None] | None = resources.quick_view
         if stream is not None:
             self.stream = _streams.number_of(stream)
+            if self._ordinal != CPU and self.stream != _streams.of_torch(self._ordinal):
+                self._quick_view = None
         elif self._ordinal == CPU:
             self.stream = 0
+        elif type(first) is resources.tensor_type and first.is_cuda:
+            self.stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(self._ordinal)
         elif arrays.is_exporter(first) and not _streams.is_torch_capturing():
             self.stream = _streams.of_exporter(first) or _streams.of_torch(self._ordinal)
+            self._quick_view = None
         else:
             self.stream = _streams.of_torch(self._ordinal)
 
     def view(self, name: str, x: Any, written: bool = False) -> Array:
+        if self._quick_view and (array := self._quick_view(x)):
+            return array
         array = arrays.view(name, x, self.stream)
         if array.device != self._ordinal:
             where, here = (arrays.place(device) for device in (array.device, self._ordinal))
@@ -59,8 +76,10 @@ class Call:
         """`out`, or else a new array of the kind of `like`; and its address. Any shape will do."""
         if out is None:
             out = arrays.new_like(_of_dtype(like, dtypes), shape, self.stream)
-        target = self.view(name, out, written=True)
-        if target.dtype not in dtypes or target.numel != math.prod(shape):
+        target = self.view(name, out, True)
+        if target.dtype not in dtypes or (
+            target.shape != shape and target.numel != math.prod(shape)
+        ):
             raise InvalidArgument(
                 f"{name} is {target.dtype} {target.shape}, but the result is {dtypes[0]} {shape}"
             )

@@ -38,7 +38,7 @@ buffer_free = bind("buffer_free", INT)
 register = bind("comm_register", INT, INT, INT)
 unregister = bind("comm_unregister", INT, INT)
 barrier = bind("comm_barrier", INT, INT)
-broadcast = bind("comm_broadcast", INT, INT, INT, INT, INT, REF, INT)
+broadcast = bind("comm_broadcast", INT, INT, INT, INT, INT, INT, INT)
 
 
 class Collective:

@@ -131,4 +131,4 @@ def parse_dtype(dtype: object) -> int:
 
 
 def parse_reduce(op: object) -> int:
-    return _parse("parse_reduce", spelling(op))
+    return 0 if op.__class__ is str and op == "sum" else _parse("parse_reduce", spelling(op))

@@ -8,6 +8,7 @@ calls that are themselves no part of a capture.
 import contextlib
 import ctypes
 import math
+import sys
 import threading
 import warnings
 import weakref
@@ -17,6 +18,7 @@ from typing import Any
 from . import _comm_calls as c
 from . import _streams
 from ._library import sized
+from ._quick import quick_view
 from .arrays import CPU, Array
 from .errors import Error, InvalidArgument
 
@@ -42,6 +44,8 @@ class Resources:
 
     def __init__(self, handle: int, ordinal: int, name: str, is_adopted: bool) -> None:
         self.handle, self.ordinal = handle, ordinal
+        self.quick_view = quick_view(ordinal)
+        self.tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
         self._name, self._is_adopted = name, is_adopted
         self._is_closed = False
         self.registered: list[tuple[Any, Array, Any]] = []

@@ -1,15 +1,42 @@
-"""The short cut for sums of ordinary tensors, of which a decode step makes a hundred."""
+"""Fast paths for ordinary tensors, on which a decode step makes a hundred calls."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from ._library import INVALID_ARGUMENT, REF, failure, library
-from .arrays import CPU, NAMES
+from .arrays import CPU, NAMES, SIZES, Array
 
 _all_reduce = library["r4d_comm_all_reduce"]
 # ctypes converts an int to a pointer sooner than to any integer type, and both travel alike.
 _all_reduce.argtypes = [REF] * 7
+
+
+def _no_view(_: Any) -> None:
+    return None
+
+
+def quick_view(ordinal: int) -> Callable[[Any], Array | None]:
+    """Like `arrays.view`, but it gives None for all but a plain tensor on the device `ordinal`."""
+    if (torch := sys.modules.get("torch")) is None:
+        return _no_view
+    tensor, on_gpu = torch.Tensor, ordinal != CPU
+    dtypes = {getattr(torch, name): (name, size) for name, size in zip(NAMES, SIZES, strict=True)}
+    is_contiguous, is_neg = tensor.is_contiguous, tensor.is_neg
+    address_of, device_of = tensor.data_ptr, tensor.get_device
+
+    def view(x: Any) -> Array | None:
+        if type(x) is not tensor or (dtype := dtypes.get(x.dtype)) is None:
+            return None
+        try:
+            is_here = x.is_cuda and device_of(x) == ordinal if on_gpu else x.is_cpu
+            if is_here and is_contiguous(x) and not is_neg(x) and (address := address_of(x)):
+                return Array(address, tuple(x.shape), dtype[0], dtype[1], ordinal, x)
+        except RuntimeError:
+            pass  # A sparse or nested tensor, or one without memory, as under torch.vmap.
+        return None
+
+    return view
 
 
 def quick_sum(handle: int, ordinal: int, owner: object) -> Callable[[Any, Any], Any]:

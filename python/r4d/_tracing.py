@@ -39,11 +39,12 @@ def untraced(method: _Method) -> _Method:
         if (torch := sys.modules.get("torch")) is None:
             return method(*arguments, **options)
         # Dynamo may run this function eagerly, and still compile those that it calls.
-        is_compiled = torch.compiler.is_dynamo_compiling()
-        if is_compiled or torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        is_compiled, native = torch.compiler.is_dynamo_compiling(), torch._C
+        if is_compiled or native._dynamo.eval_frame.get_eval_frame_callback():
             torch._dynamo.graph_break(msg=_REMEDY)
             return torch.compiler.disable(method, reason=_REMEDY)(*arguments, **options)
-        _refuse_if_traced(torch)
+        if native._is_tracing() or native._is_torch_function_mode_enabled():
+            _refuse_if_traced(torch)
         return method(*arguments, **options)
 
     return cast(_Method, run)

@@ -100,7 +100,7 @@ def dtype_name(dtype: Any) -> str:
 def unwrapped(name: str, x: Any) -> Any:
     """The tensor that holds the values of `x`, or an error that names the kind of `x`."""
     torch, kind = sys.modules["torch"], type(x)
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind is not torch.Tensor and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         collectives = sys.modules.get("torch.distributed._functional_collectives")
         if collectives and kind is collectives.AsyncCollectiveTensor:
             return unwrapped(name, x.trigger_wait())

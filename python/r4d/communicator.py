@@ -204,8 +204,12 @@ class Communicator(Norms, Sampler):
         """
         call = Call(self._resources, stream, x)
         array = call.view("x", x, written=root != self.rank)
+        code, root = array.code, fitting("root", root)
         if fitting("start_element", start_element) < 0:
             raise InvalidArgument(f"start_element is {start_element}")
+        if code is not None and max_chunk_bytes is progress is None and not start_element:
+            call.run(c.broadcast, array.address, array.numel, code, root, 0)
+            return x
         budget = _settings.byte_count("max_chunk_bytes", max_chunk_bytes)
         options = sized(
             c.BroadcastOptions,
@@ -223,9 +227,8 @@ class Communicator(Norms, Sampler):
         with c.Relay(report) as relay:
             if progress is not None:
                 options.progress = c.Reporter(relay)
-            code = arrays.U8 if array.code is None else array.code
-            root = fitting("root", root)
-            call.run(c.broadcast, array.address, array.numel, code, root, ctypes.byref(options))
+            code = arrays.U8 if code is None else code
+            call.run(c.broadcast, array.address, array.numel, code, root, ctypes.addressof(options))
         return x
 
     @untraced

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
@@ -39,6 +40,8 @@ _log.addHandler(logging.NullHandler() if _is_quiet else logging.StreamHandler())
 
 _numbers = itertools.count()
 _MOST_REMEMBERED = 4096
+# Unbound methods are quicker to call.
+_is_contiguous, _is_conj, _is_neg = Tensor.is_contiguous, Tensor.is_conj, Tensor.is_neg
 
 
 class Collectives:
@@ -101,7 +104,7 @@ class Collectives:
 
     def reduce_scatter(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor:
         """This rank's part of the reduction, split along the first dimension."""
-        if not isinstance(x, Proxy):
+        if type(x) is Tensor or not isinstance(x, Proxy):
             ops.check_splits(x, self.world_size)
         if is_traced(x):
             arguments = self._number, self.world_size, _op_name(op)
@@ -129,7 +132,7 @@ class Collectives:
     # The ops come back to the next four.
 
     def _all_reduce(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
-        x = _plain(unwrapped("x", x))
+        x = _input(x)
         out = _checked(out, x, x.numel())
         if comm := self._route("allreduce", x, op):
             if op == "sum":
@@ -140,14 +143,14 @@ class Collectives:
         return _into(out, self._fallback.all_reduce(x, op))
 
     def _reduce_scatter(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
-        x = _plain(unwrapped("x", x))
+        x = _input(x)
         out = _checked(out, x, x.numel() // self.world_size)
         if comm := self._route("reduce_scatter", x, op):
             return _into(out, comm.reduce_scatter(x, _if_plain(out), op))
         return _into(out, self._fallback.reduce_scatter(x, op))
 
     def _all_gather(self, x: Tensor, out: Tensor | None) -> Tensor:
-        x = _plain(unwrapped("x", x))
+        x = _input(x)
         out = _checked(out, x, x.numel() * self.world_size)
         if comm := self._route("all_gather", x):
             return _into(out, comm.all_gather(x, _if_plain(out)))
@@ -309,8 +312,14 @@ def _op_name(op: Any) -> str:
     return op if isinstance(op, str) else str(op.name)
 
 
+def _input(x: Tensor) -> Tensor:
+    if type(x) is not Tensor or is_functorch_wrapped_tensor(x):
+        x = unwrapped("x", x)
+    return x if _is_contiguous(x) and not _is_conj(x) and not _is_neg(x) else _plain(x)
+
+
 def _is_plain(x: Tensor) -> bool:
-    return bool(x.is_contiguous() and not x.is_conj() and not x.is_neg())
+    return bool(_is_contiguous(x) and not _is_conj(x) and not _is_neg(x))
 
 
 def _plain(x: Tensor) -> Tensor:
@@ -318,12 +327,18 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _if_plain(out: Tensor | None) -> Tensor | None:
-    return out if out is not None and _is_plain(out) else None
+    is_plain = out is not None and _is_contiguous(out) and not (_is_conj(out) or _is_neg(out))
+    return out if is_plain else None
 
 
 def _checked(out: Tensor | None, x: Tensor, numel: int) -> Tensor | None:
-    if out is not None:
+    if out is None:
+        return None
+    if type(out) is not Tensor or is_functorch_wrapped_tensor(out):
         unwrapped("out", out)
+    # A `torch.device` takes longer to make than these numbers do.
+    is_alike = out.dtype is x.dtype and out.get_device() == x.get_device() and not out.is_meta
+    if not is_alike or out.numel() != numel:
         _check_fits(out, x, numel)
     return out
 
