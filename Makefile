@@ -18,9 +18,10 @@ TORCH := .tools/torch
 TORCH_PYTHON := $(TORCH)/bin/python
 BENCH_PYTHON ?= $(TORCH_PYTHON)
 NEEDS_TORCH := $(if $(filter $(TORCH_PYTHON),$(BENCH_PYTHON)),$(TORCH)/installed)
-BENCHES := $(patsubst benches/%.cu,build/bench_%,$(wildcard benches/*.cu))
+BENCHES := $(patsubst %.cu,build/bench_%,$(notdir $(wildcard benches/*.cu tests/soak/*.cu)))
+vpath %.cu benches tests/soak
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
-	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/released/include)
+	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/abi/released/include)
 
 .PHONY: library demo test qualify-amd bench nvidia-gpu prebuilt lint format headers clean
 .DELETE_ON_ERROR:
@@ -63,7 +64,7 @@ prebuilt: library $(BENCHES) build/bench_kernels.so
 BENCH_NVCC = "$(NVCC)" -O3 -std=c++17 -gencode=arch=compute_80,code=sm_80 \
 	-gencode=arch=compute_90,code=[sm_90,compute_90] -L"$(dir $(NVCC))../lib"
 
-build/bench_%: benches/%.cu $(wildcard benches/*.h) include/r4d.h | library
+build/bench_%: %.cu $(wildcard benches/*.h) include/r4d.h | library
 	$(BENCH_NVCC) -Iinclude $< -o $@ -ldl -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
 
 build/bench_kernels.so: benches/compare/kernels.cu benches/baselines.h | library

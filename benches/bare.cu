@@ -14,7 +14,7 @@ constexpr size_t kSizes[] = {1 << 10, 16 << 10, 128 << 10, 512 << 10, 1 << 20, 8
 int hinted_blocks(size_t bytes) { return std::clamp<int>(bytes / (16 * 1024), 4, 48); }
 
 template <class T, int kWorld>
-void time_sizes(const Rank& me, const BareHost& host, const char* name, int dtype) {
+void time_sizes(const Rank& me, const BareBuffers& host, const char* name, int dtype) {
   constexpr int kMostBlocks = 128;
   const std::vector<void*> inboxes = me.share(2 * kWorld * kMaxBytes),
                            flags = me.share(kMostBlocks * kWorld * 32);
@@ -74,7 +74,7 @@ double time_on_host(const Rank& me, Call call) {
   return median(times);
 }
 
-void time_launch(const Rank& me, const BareHost& host) {
+void time_launch(const Rank& me, const BareBuffers& host) {
   constexpr size_t kNumel = 256;
   float* in = static_cast<float*>(me.allocate(kNumel * 4));
   void* out = me.allocate(kNumel * 4);
@@ -100,7 +100,7 @@ void time_launch(const Rank& me, const BareHost& host) {
 
 template <int kWorld>
 void run(const Rank& me) {
-  const BareHost host(me);
+  const BareBuffers host(me);
   if (me.rank == 0) {
     puts("bare all-reduce, microseconds a call in graph replay, all results checked");
     puts("dtype       KiB       r4d flag-push     floor flag-push/r4d");

@@ -5,8 +5,8 @@
 
 constexpr size_t kMaxBytes = 8 << 20;
 
-struct BareHost {
-  explicit BareHost(const Rank& me)
+struct BareBuffers {
+  explicit BareBuffers(const Rank& me)
       : me(me),
         scratch(me.share((me.world - 1) * 2 * kMaxBytes)),
         flags(me.share((me.world - 1) * R4D_AR_MAX_BLOCKS * 4)),

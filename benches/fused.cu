@@ -109,7 +109,7 @@ void time_norms(const Rank& me, const char* door, AllReduce all_reduce, Fused fu
   }
 }
 
-void time_wht6(const Rank& me, const BareHost& host) {
+void time_wht6(const Rank& me, const BareBuffers& host) {
   const int own = me.rank;
   const bf16* input = filled(me, own);
   void *exact = me.allocate(kMaxBytes), *lossy = me.allocate(kMaxBytes);
@@ -137,7 +137,7 @@ void time_wht6(const Rank& me, const BareHost& host) {
 void run(const Rank& me) {
   if (me.rank == 0) puts("microseconds a call in graph replay, all results checked");
   if (me.world == 2) {
-    const BareHost host(me);
+    const BareBuffers host(me);
     const int own = me.rank, peer = 1 - own;
     time_norms(
         me, "bare",

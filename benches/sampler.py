@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import r4d
-from r4d._tools.bench_rank import time_call
-from r4d._tools.ranks import Rank, run_ranks
+from r4d.cli.bench_rank import time_call
+from r4d.testing.ranks import Rank, run_ranks
 
 VOCABULARY, SPLIT, MARKOV_RANK, SLOTS, STEPS, TEMPERATURE = 129_280, 64_768, 256, 512, 5, 0.7
 

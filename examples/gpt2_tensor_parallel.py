@@ -19,8 +19,8 @@ import transformers
 from torch import Tensor
 
 import r4d
-from r4d._tools.ranks import Rank, run_ranks
-from r4d._tools.torch_group import join
+from r4d.testing.ranks import Rank, run_ranks
+from r4d.testing.torch_group import join
 from r4d.torch import Collectives
 
 Sum = Callable[[Tensor], Tensor]

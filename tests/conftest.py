@@ -9,12 +9,16 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from hip_rig import build_double, needs
+from hip_fixture import build_double, needs
 from programs import ROOT, output
-from r4d._tools.ranks import run_ranks
+from r4d.testing.ranks import run_ranks
 
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    [str(ROOT / "python"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    [
+        str(ROOT / "python"),
+        str(ROOT / "tests/support"),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
 )
 # A wrong kernel then fails its test instead of holding a GPU for ten minutes.
 os.environ["R4D_TIMEOUT_MS"] = "20000"
@@ -29,7 +33,7 @@ multiprocessing.set_forkserver_preload(["numpy", "pytest", "r4d"])
 def gpu_platform():
     """`cuda` or `hip`, or None without a GPU."""
     ask = (
-        "from r4d._tools.device import gpu_count, hip_runtime\n"
+        "from r4d.testing.device import gpu_count, hip_runtime\n"
         "if gpu_count(): print('hip' if hip_runtime() else 'cuda')"
     )
     named = {**os.environ, "R4D_PLATFORM": _NAMED_PLATFORM}

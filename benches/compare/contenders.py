@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import r4d
-from r4d._tools.bare_host import BareHost
+from r4d.testing.bare_buffers import BareBuffers
 
 from . import kernels
 from .cases import KIB, MIB, Case
-from .rig import Rig
+from .fixture import Fixture
 from .team import CannotRun
 
 Collective = Callable[[Tensor, Tensor], object]
@@ -25,9 +25,9 @@ class Contender:
     """The all-reduce leaves its result in its input."""
     communicates = True
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
-        self.arrays: tuple[Tensor, Tensor] = rig.ordinary
+    def __init__(self, fixture: Fixture) -> None:
+        self.fixture = fixture
+        self.arrays: tuple[Tensor, Tensor] = fixture.ordinary
         """Bytes for the input and for the output."""
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
@@ -44,15 +44,15 @@ class Contender:
 
 class Communicator(Contender):
     def __init__(
-        self, rig: Rig, is_registered: bool, row: str | None = None, in_place: bool = False
+        self, fixture: Fixture, is_registered: bool, row: str | None = None, in_place: bool = False
     ) -> None:
-        super().__init__(rig)
-        me, self.row, self.in_place = rig.me, row, in_place
+        super().__init__(fixture)
+        me, self.row, self.in_place = fixture.me, row, in_place
         self.comm = r4d.Communicator(
             me.rank, me.world, me.device.name, exchange=me.exchange, timeout=_TIMEOUT_SECONDS
         )
         if is_registered:
-            x, out = (self.comm.empty(rig.largest, torch.uint8) for _ in range(2))
+            x, out = (self.comm.empty(fixture.largest, torch.uint8) for _ in range(2))
             self.arrays = x, out
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
@@ -77,10 +77,10 @@ class Communicator(Contender):
 class Bare(Contender):
     MAX_BYTES = 8 * MIB
 
-    def __init__(self, rig: Rig) -> None:
-        super().__init__(rig)
+    def __init__(self, fixture: Fixture) -> None:
+        super().__init__(fixture)
         r4d.ar_set_timeout_ms(_TIMEOUT_SECONDS * 1000)
-        self.host = BareHost(rig.me, self.MAX_BYTES)
+        self.host = BareBuffers(fixture.me, self.MAX_BYTES)
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
         dtype = {"bf16": 0, "fp32": 2}[case.dtype]
@@ -96,18 +96,18 @@ class Bare(Contender):
 class Floor(Contender):
     """The same sum, of operands that are all local."""
 
-    def __init__(self, rig: Rig, threads: int) -> None:
-        super().__init__(rig)
-        if rig.me.world not in kernels.SUM_WORLDS:
+    def __init__(self, fixture: Fixture, threads: int) -> None:
+        super().__init__(fixture)
+        if fixture.me.world not in kernels.SUM_WORLDS:
             raise CannotRun(f"the floor is compiled for {kernels.SUM_WORLDS} ranks")
         self.threads = threads
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
-        rig, threads = self.rig, self.threads
-        share = rig.sms * 2048 // rig.ranks_per_gpu
+        fixture, threads = self.fixture, self.threads
+        share = fixture.sms * 2048 // fixture.ranks_per_gpu
         blocks = min(math.ceil(case.size / 16 / threads), share // threads)
-        rows = rig.inputs[case.dtype]
-        return lambda x, out: kernels.local_sum(rows, out, blocks, threads, rig.stream)
+        rows = fixture.inputs[case.dtype]
+        return lambda x, out: kernels.local_sum(rows, out, blocks, threads, fixture.stream)
 
 
 class Nothing(Contender):

@@ -16,12 +16,12 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
-from r4d._tools.torch_group import join
 from r4d.arrays import Array, wrap
+from r4d.testing.torch_group import join
 
 from .cases import Case
 from .contenders import Collective, Contender
-from .rig import Rig
+from .fixture import Fixture
 from .team import CannotRun
 from .timing import captured, most_blocks
 
@@ -29,13 +29,13 @@ _NCCL_DTYPES = {"fp32": 7, "bf16": 9}
 _NCCL_SUM, _NCCL_WIN_COLL_SYMMETRIC = 0, 1
 
 
-def configure(rig: Rig) -> None:
+def configure(fixture: Fixture) -> None:
     """Sets the environment, which the peers read once."""
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
-    if rig.ranks_per_gpu > 1:
+    if fixture.ranks_per_gpu > 1:
         os.environ.update(
             NCCL_MULTI_RANK_GPU_ENABLE="1",
-            NCCL_MAX_CTAS=str(1 << (rig.sms // rig.ranks_per_gpu).bit_length() - 1),
+            NCCL_MAX_CTAS=str(1 << (fixture.sms // fixture.ranks_per_gpu).bit_length() - 1),
             # A cluster must fit in one GPC, so clusters cannot use every SM.
             NCCL_CGA_CLUSTER_SIZE="0",
             TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
@@ -66,8 +66,8 @@ class _UniqueId(ctypes.Structure):
 
 
 @functools.cache
-def _nccl_communicator(rig: Rig) -> c_void_p:
-    me, unique, comm = rig.me, _UniqueId(), c_void_p()
+def _nccl_communicator(fixture: Fixture) -> c_void_p:
+    me, unique, comm = fixture.me, _UniqueId(), c_void_p()
     if me.rank == 0:
         _nccl("ncclGetUniqueId", byref(unique))
     unique = _UniqueId.from_buffer_copy(me.exchange(bytes(unique))[0])
@@ -76,21 +76,21 @@ def _nccl_communicator(rig: Rig) -> c_void_p:
 
 
 class Nccl(Contender):
-    def __init__(self, rig: Rig, is_symmetric: bool, in_place: bool = False) -> None:
-        super().__init__(rig)
-        self.comm, self.in_place = _nccl_communicator(rig), in_place
+    def __init__(self, fixture: Fixture, is_symmetric: bool, in_place: bool = False) -> None:
+        super().__init__(fixture)
+        self.comm, self.in_place = _nccl_communicator(fixture), in_place
         if is_symmetric:
             self.arrays = self._window(), self._window()
 
     def _window(self) -> Tensor:
-        size, address, window = self.rig.largest, c_void_p(), c_void_p()
+        size, address, window = self.fixture.largest, c_void_p(), c_void_p()
         _nccl("ncclMemAlloc", byref(address), c_size_t(size))
-        self.rig.me.barrier()
+        self.fixture.me.barrier()
         memory = address, c_size_t(size)
         _nccl("ncclCommWindowRegister", self.comm, *memory, byref(window), _NCCL_WIN_COLL_SYMMETRIC)
         if not window:
             raise CannotRun("NCCL made no symmetric window")
-        raw = Array.at(address.value or 0, size, "uint8", self.rig.device.index)
+        raw = Array.at(address.value or 0, size, "uint8", self.fixture.device.index)
         return wrap(raw, (size,), torch.uint8)
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
@@ -100,7 +100,7 @@ class Nccl(Contender):
             "all_gather": ("ncclAllGather", []),
             "broadcast": ("ncclBroadcast", [0]),
         }[case.collective]
-        count, stream = c_size_t(min(len(x), len(out))), c_void_p(self.rig.stream)
+        count, stream = c_size_t(min(len(x), len(out))), c_void_p(self.fixture.stream)
         rest = count, _NCCL_DTYPES[case.dtype], *options, self.comm, stream
 
         def call(x: Tensor, out: Tensor) -> None:
@@ -117,10 +117,10 @@ class Nccl(Contender):
 
 
 @functools.cache
-def _symmetric_bytes(rig: Rig) -> Tensor:
-    join(rig.me, rig.folder, "gloo")
-    memory = symmetric_memory.empty(rig.largest, dtype=torch.uint8, device=rig.device)
-    rig.me.barrier()
+def _symmetric_bytes(fixture: Fixture) -> Tensor:
+    join(fixture.me, fixture.folder, "gloo")
+    memory = symmetric_memory.empty(fixture.largest, dtype=torch.uint8, device=fixture.device)
+    fixture.me.barrier()
     symmetric_memory.rendezvous(memory, dist.group.WORLD.group_name)
     return memory
 
@@ -128,13 +128,13 @@ def _symmetric_bytes(rig: Rig) -> Tensor:
 class Torch(Contender):
     """One-shot, or two-shot in place: the two-shot form with an output meets once more."""
 
-    def __init__(self, rig: Rig, is_two_shot: bool) -> None:
-        super().__init__(rig)
+    def __init__(self, fixture: Fixture, is_two_shot: bool) -> None:
+        super().__init__(fixture)
         self.in_place = is_two_shot
-        self.arrays = _symmetric_bytes(rig), rig.ordinary[1]
+        self.arrays = _symmetric_bytes(fixture), fixture.ordinary[1]
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
-        rig, ops, group = self.rig, torch.ops.symm_mem, dist.group.WORLD.group_name
+        fixture, ops, group = self.fixture, torch.ops.symm_mem, dist.group.WORLD.group_name
 
         def call(x: Tensor, out: Tensor) -> None:
             if self.in_place:
@@ -145,8 +145,10 @@ class Torch(Contender):
         # Its grid has no setting. A capture shows it without a launch.
         with captured(lambda _: call(x, out), 1) as graph:
             blocks = most_blocks(graph)
-        if blocks * rig.ranks_per_gpu > rig.sms:
-            raise CannotRun(f"{rig.ranks_per_gpu} x {blocks} blocks on {rig.sms} SMs may deadlock")
+        if blocks * fixture.ranks_per_gpu > fixture.sms:
+            raise CannotRun(
+                f"{fixture.ranks_per_gpu} x {blocks} blocks on {fixture.sms} SMs may deadlock"
+            )
         return call
 
     def notes(self, case: Case, x: Tensor) -> dict[str, object]:

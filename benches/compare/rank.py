@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 import r4d
-from r4d._tools.ranks import Rank
+from r4d.testing.ranks import Rank
 
 from . import peers, trials
 from .cases import Case
 from .contenders import Bare, Communicator, Contender, Floor, Nothing
-from .rig import Rig
+from .fixture import Fixture
 from .team import Setback, Team
 from .timing import time_in_graph
 
@@ -25,7 +25,7 @@ class Entry(NamedTuple):
     contender: str
     variant: str
     """The best of a contender's variants counts."""
-    make: Callable[[Rig], Contender]
+    make: Callable[[Fixture], Contender]
     cases: Sequence[Case]
 
 
@@ -66,7 +66,7 @@ def _rows(cases: Sequence[Case]) -> Iterator[tuple[str, Entry]]:
 
 
 def _measure(contender: Contender, case: Case) -> dict[str, object]:
-    me, trial = contender.rig.me, trials.trial(contender, case)
+    me, trial = contender.fixture.me, trials.trial(contender, case)
     microseconds, blocks = time_in_graph(me, trial)
     contender.check()
     if wrong := [rank for rank, right in enumerate(me.exchange(trial.is_right())) if not right]:
@@ -102,13 +102,13 @@ def run(
 ) -> bool:
     """Appends the records to the file, and says whether all went well."""
     me, start = Team(plain), time.monotonic()
-    rig = Rig(me, cases, folder)
-    peers.configure(rig)
-    machine = {"ranks": me.world, "gpus": rig.gpus, "card": rig.card, "sms": rig.sms}
+    fixture = Fixture(me, cases, folder)
+    peers.configure(fixture)
+    machine = {"ranks": me.world, "gpus": fixture.gpus, "card": fixture.card, "sms": fixture.sms}
     named = _rows(cases) if by_row else ((e.contender, e) for e in _field(me.world, cases))
     went_well = True
     for entry in [entry for name, entry in named if name in chosen and entry.cases]:
-        contender = me.attempt(entry.make, rig)
+        contender = me.attempt(entry.make, fixture)
         _KEPT.append(contender)
         who = {"contender": entry.contender, "variant": entry.variant}
         for outcome in _outcomes(me, contender, entry.cases):

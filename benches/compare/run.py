@@ -7,7 +7,7 @@ import tempfile
 from typing import Any
 
 import r4d
-from r4d._tools.ranks import Rank, run_ranks
+from r4d.testing.ranks import Rank, run_ranks
 
 from .cases import CONTENDERS, DTYPES, KIB, OPS, cases
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import r4d
-from r4d._tools.ranks import Rank
+from r4d.testing.ranks import Rank
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from r4d._tools.device import cuda
-from r4d._tools.ranks import Rank
+from r4d.testing.device import cuda
+from r4d.testing.ranks import Rank
 
 from .cases import KIB, MIB
 

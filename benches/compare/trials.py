@@ -8,7 +8,7 @@ from torch import Tensor
 from . import kernels
 from .cases import Case
 from .contenders import Contender
-from .rig import TORCH_DTYPES
+from .fixture import TORCH_DTYPES
 from .timing import REPLAYS, Trial, calls_in_graph
 
 _CHAIN_STEPS = 64
@@ -20,7 +20,7 @@ _TINY, _DOUBLINGS = 2.0**-120, 230
 
 def arrays(contender: Contender, case: Case) -> tuple[Tensor, Tensor]:
     """The input and the output. Shards are whole multiples of 16 bytes."""
-    world = contender.rig.me.world
+    world = contender.fixture.me.world
     shard = case.size // (16 * world) * 16
     sizes = {"reduce_scatter": (shard * world, shard), "all_gather": (shard, shard * world)}
     x, out = (
@@ -37,9 +37,9 @@ def trial(contender: Contender, case: Case) -> Trial:
 
 
 def _plain(contender: Contender, case: Case) -> Trial:
-    rig, me = contender.rig, contender.rig.me
+    fixture, me = contender.fixture, contender.fixture.me
     x, out = arrays(contender, case)
-    inputs, collective = rig.inputs[case.dtype][:, : len(x)], contender.collective(case, x, out)
+    inputs, collective = fixture.inputs[case.dtype][:, : len(x)], contender.collective(case, x, out)
     x.copy_(inputs[me.rank])
     if case.op == "all_gather":
         expected = inputs.reshape(-1)
@@ -47,7 +47,7 @@ def _plain(contender: Contender, case: Case) -> Trial:
         expected = inputs[0]
     else:
         first = me.rank * len(out) if case.op == "reduce_scatter" else 0
-        expected = rig.sums[case.dtype][first : first + len(out)]
+        expected = fixture.sums[case.dtype][first : first + len(out)]
     is_root = case.op == "broadcast" and me.rank == 0
     return Trial(
         calls_in_graph(case.size, me.world),
@@ -62,14 +62,14 @@ def _in_place(contender: Contender, case: Case) -> Trial:
 
     Where they would still overflow in a sample, the calls are divided among a few arrays.
     """
-    rig, me = contender.rig, contender.rig.me
+    fixture, me = contender.fixture, contender.fixture.me
     x, _ = arrays(contender, case)
     collective, calls = contender.collective(case, x, x), calls_in_graph(case.size, me.world)
     calls_each = int(_DOUBLINGS / math.log2(me.world)) // REPLAYS
     count = math.ceil(calls / calls_each)
     block = contender.arrays[0][: count * case.size].view(x.dtype).view(count, len(x))
     parts = block.unbind()
-    mine, sums = rig.inputs[case.dtype][me.rank, : len(x)], rig.sums[case.dtype][: len(x)]
+    mine, sums = fixture.inputs[case.dtype][me.rank, : len(x)], fixture.sums[case.dtype][: len(x)]
     tiny = mine * _TINY
 
     def is_right() -> bool:
@@ -88,19 +88,19 @@ def _in_place(contender: Contender, case: Case) -> Trial:
 
 
 def _chain(contender: Contender, case: Case) -> Trial:
-    rig = contender.rig
+    fixture = contender.fixture
     x, out = arrays(contender, case)
     out = x if contender.in_place else out
     collective = contender.collective(case, x, out)
-    source = rig.inputs[case.dtype][rig.me.rank, : len(x)]
-    result = rig.sums[case.dtype][: len(x)] if contender.communicates else source
-    totals = torch.empty(len(x), dtype=torch.float32, device=rig.device)
+    source = fixture.inputs[case.dtype][fixture.me.rank, : len(x)]
+    result = fixture.sums[case.dtype][: len(x)] if contender.communicates else source
+    totals = torch.empty(len(x), dtype=torch.float32, device=fixture.device)
 
     def step(index: int) -> None:
         factor = _CHAIN_FACTORS[index % len(_CHAIN_FACTORS)]
-        kernels.produce(source, x, factor, rig.stream)
+        kernels.produce(source, x, factor, fixture.stream)
         collective(x, out)
-        kernels.consume(out, totals, 1 / factor, rig.stream)
+        kernels.consume(out, totals, 1 / factor, fixture.stream)
 
     return Trial(
         _CHAIN_STEPS,

@@ -162,7 +162,7 @@ class Lamport {
   }
 
   static R4D_FN Pack masked(Pack pack) {
-    // Signalling or oddly marked NaNs in every float type. tests/reference.py has these too.
+    // Signalling or oddly marked NaNs in every float type. tests/support/reference.py has these too.
     constexpr u32 kLow = 0xffb57fa3, kHigh = 0xfff67f9d;
     return {{pack.word[0] ^ kLow, pack.word[1] ^ kHigh, pack.word[2] ^ kLow, pack.word[3] ^ kHigh}};
   }

@@ -5,7 +5,7 @@ import os
 import sys
 
 from . import Error, __version__
-from ._tools import bench, demo, doctor
+from .cli import bench, demo, doctor
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""Ranks, devices and timing for tests and benchmarks. These modules may change in any release."""

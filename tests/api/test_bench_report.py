@@ -1,0 +1,78 @@
+"""The arithmetic of the benchmark's report."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KIB, MIB = 1 << 10, 1 << 20
+SMALL = "| allreduce, up to 128 KiB | r4d |"
+FLOOR = "| allreduce, up to 16 KiB | r4d |"
+LARGE = "| allreduce, 1 MiB to 64 MiB | r4d |"
+
+
+def record(contender, time, size=KIB, ranks=2, dtype="bf16", variant=""):
+    outcome = {"status": "ok", "us": time, "blocks": 33}
+    return {
+        **{"ranks": ranks, "gpus": 1, "card": "card", "sms": 132, "op": "allreduce"},
+        **{"contender": contender, "variant": variant, "dtype": dtype, "size": size},
+        **({"status": time, "why": "a reason"} if isinstance(time, str) else outcome),
+    }
+
+
+def field(ours, nccl, symmetric, torch, **case):
+    times = {"r4d": ours, "nccl": nccl, "nccl-symmetric": symmetric, "torch": torch}
+    return [record(name, time, **case) for name, time in times.items()]
+
+
+@pytest.fixture
+def lines(tmp_path):
+    def starting_with(start, records):
+        path = tmp_path / "records.jsonl"
+        path.write_text("".join(json.dumps(record) + "\n" for record in records))
+        command = [sys.executable, "-m", "benches.compare.report", path]
+        report = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+        return "\n".join(line for line in report.splitlines() if line.startswith(start))
+
+    return starting_with
+
+
+def test_the_worst_case_in_range_decides_against_the_fastest_peer(lines):
+    records = field(1, 9, 3, 4) + field(9, 9, 9, 9, size=512 * KIB)
+    assert "met: 3.00 (1 KiB bf16, nccl-symmetric)" in lines(SMALL, records)
+    records += field(2, 9, 8, 7, size=128 * KIB, dtype="fp32")
+    records.append(record("torch", 3, size=128 * KIB, dtype="fp32", variant="other"))
+    assert "**missed**: 1.50 (128 KiB fp32, torch)" in lines(SMALL, records)
+
+
+def test_the_floor_is_a_limit_from_above(lines):
+    records = [record("r4d", 3), record("floor", 2), record("floor", 4, variant="other")]
+    assert "met: 1.50 (1 KiB" in lines(FLOOR, records)
+    records += [record("r4d", 4, size=16 * KIB), record("floor", 2, size=16 * KIB)]
+    assert "**missed**: 2.00 (16 KiB" in lines(FLOOR, records)
+
+
+def test_eight_ranks_need_only_be_ahead_but_of_every_peer_that_runs(lines):
+    records = [r for n in (4, 8) for r in field(10, 20, 11, "skipped", size=MIB, ranks=n)]
+    cells = "| met: 2.00 (1 MiB bf16, nccl) | met: 1.10 (1 MiB bf16, nccl-symmetric) |"
+    assert lines(LARGE, records).endswith(cells)
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        field(1, 9, 9, "failed"),
+        field(1, 9, 9, 9)[:-1],
+        [*field(1, 9, 9, 9), record("torch", "failed", variant="other")],
+        field(1, 9, 9, 9) + field("failed", 9, 9, 9, size=4 * KIB),
+    ],
+)
+def test_a_lacking_time_meets_no_target(lines, records):
+    assert "**incomplete**" in lines(SMALL, records)
+
+
+def test_a_later_record_replaces_an_earlier_one(lines):
+    records = [record("r4d", 1), record("r4d", 2.5)]
+    assert lines("| 2 | r4d |", records) == "| 2 | r4d | 2.50 |\n| 2 | r4d | 25% |"

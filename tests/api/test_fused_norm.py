@@ -1,0 +1,137 @@
+"""The communicator's all-reduce with RMSNorm. test_fused_bare.py has the bare form."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import r4d
+from arena import Arena, fetch, raw
+from comm_fixture import MIB, connect
+from norm_reference import Norm
+
+
+def launch(me, comm, norm, **changes):
+    options = {
+        "x": norm.inp,
+        "residual": norm.residual,
+        "weight": norm.weight,
+        "eps": norm.eps,
+        "unit_offset": norm.unit_offset,
+        "fp8": norm.fp8,
+        "out": norm.out,
+        "residual_out": norm.residual_out,
+        "scale_out": norm.scale,
+    }
+    comm.allreduce_rmsnorm(**{**options, **changes}, stream=me.device.stream)
+
+
+def every_form(me):
+    arena, comm = Arena(me.device, 16 * MIB), connect(me, max_bytes=MIB * me.world // 2)
+    shapes = [(1, 8), (0, 64), (3, 264), (2, 5120), (11, 8200), (1, 16384), (512, 72), (70, 5120)]
+    forms = list(itertools.product(["bf16", "fp16"], *[[True, False]] * 4))
+    random.Random(me.world).shuffle(forms)
+    for seed, (shape, form) in enumerate(zip(shapes * 2, forms, strict=False)):
+        arena.clear(askew=(seed + me.rank) % 3 == 0)
+        norm = Norm(*shape, *form).load(me, arena, seed)
+        launch(me, comm, norm)
+        digests = me.exchange(norm.verify())
+        assert digests == [digests[0]] * me.world
+    comm.check()
+
+
+@pytest.mark.parametrize("world", [1, 2, 3, 4, 7])
+def test_every_form_and_shape(place, world):
+    place.run(every_form, world)
+
+
+def alone_or_in_a_batch(me):
+    arena, comm = Arena(me.device, 4 * MIB), connect(me)
+    norm = Norm(40, 1000, fp8=False).load(me, arena, 1)
+    replay = me.device.capture(lambda: launch(me, comm, norm))
+    me.barrier()
+    replay()
+    norm.verify()
+    batch = fetch(norm.out)
+
+    def row(array, n):
+        return replace(array, address=array.address + 2000 * n, shape=(1000,))
+
+    for n in (0, 39):
+        out, x, residual = arena.blank((1000,), "bf16"), row(norm.inp, n), row(norm.residual, n)
+        launch(
+            me, comm, norm, x=x, residual=residual, out=out, residual_out=row(norm.residual_out, n)
+        )
+        assert fetch(out).tobytes() == batch[n].tobytes()
+
+    if me.rank == 0:
+        me.device.write(row(norm.inp, 5).address, raw([np.nan], "bf16"))
+    replay()
+    batch[5] = np.nan
+    assert np.array_equal(fetch(norm.out), batch, equal_nan=True)
+
+
+@pytest.mark.sanitized
+def test_a_row_does_not_depend_on_the_others(every_place):
+    every_place.run(alone_or_in_a_batch, 3)
+
+
+def failures(me):
+    arena = Arena(me.device, MIB)
+    usual = Norm(4, 512)
+    for odd in [None, Norm(2, 1024), Norm(4, 512, eps=1e-5), Norm(4, 512, fp8=False), Norm(0, 512)]:
+        comm = connect(me, timeout=20 if odd else 0.5)
+        arena.clear()
+        norm = (odd if me.rank == 1 and odd else usual).load(me, arena, 0)
+        me.barrier()
+        if odd or me.rank != 1:
+            with pytest.raises(r4d.Mismatch if odd else r4d.Timeout):
+                launch(me, comm, norm)
+                me.device.synchronize()
+                comm.check()
+            assert norm.is_poisoned()
+        me.barrier()
+        comm.close()
+
+
+def test_a_missing_or_differing_rank(place):
+    place.run(failures, 3)
+
+
+def with_numpy(me):
+    x, weight = np.random.default_rng(0).normal(0, 1, (2, 3, 5, 64)).astype(np.float16)
+    weight = weight[0, 0]
+    with connect(me) as comm:
+        out, residual, scale = r4d.allreduce_rmsnorm_lamport(comm, x, None, weight)
+        assert scale is None and np.array_equal(residual, x + x)
+        wide = x.astype(float)
+        expected = wide * weight / np.sqrt((wide**2).mean(-1, keepdims=True))
+        assert np.allclose(out, expected, rtol=1e-3, atol=1e-7)
+        q = comm.allreduce_rmsnorm(x, x, weight, fp8=True)
+        assert (q.out.dtype, q.out.shape, q.scale.shape) == (np.uint8, x.shape, (3, 5, 1))
+
+        ask = {"op": "allreduce_rmsnorm", "dtype": "fp16", "rows": 4}
+        assert comm.select(**ask, cols=16384) == "allreduce_rmsnorm_lamport"
+        for cols in (0, 12, 16392):
+            assert comm.select(**ask, cols=cols) is None
+            with pytest.raises(r4d.Unsupported, match="multiple of 8"):
+                comm.allreduce_rmsnorm(np.ones((4, cols), "f2"), None, np.ones(cols, "f2"))
+        with pytest.raises(r4d.Unsupported, match="not fp32"):
+            comm.allreduce_rmsnorm(x.astype("f4"), None, weight.astype("f4"))
+        for options, words in [
+            ({"eps": -1}, "eps"),
+            ({"eps": None}, "eps"),
+            ({"weight": weight[:8]}, r"not float16 \(64,\)"),
+            ({"residual": x[0]}, "residual is"),
+            ({"out": out, "residual_out": out}, "residual_out overlaps out"),
+            ({"weight": out[0, 0], "out": out}, "out overlaps weight"),
+            ({"scale_out": q.scale}, "needs fp8"),
+        ]:
+            with pytest.raises(r4d.InvalidArgument, match=words):
+                comm.allreduce_rmsnorm(**{"x": x, "residual": None, "weight": weight, **options})
+
+
+def test_numpy_arrays_and_bad_arguments(cpu):
+    cpu.run(with_numpy, 2)

@@ -1,0 +1,324 @@
+// Millions of mixed calls, eager and replayed, with random skew and every result checked on the
+// device. Then the time that abort() takes to free a waiting kernel.
+//
+//   benches/with-mps build/bench_soak [calls [ranks...]]     The rank counts share the calls.
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <optional>
+#include <random>
+#include <string>
+#include <thread>
+
+#include "../../benches/bare_host.h"
+#include "soak_data.h"
+
+using Clock = std::chrono::steady_clock;
+using Reducing = decltype(r4d_comm_all_reduce);
+
+constexpr int kJobs = 48, kBatches = 32, kRunsPerBatch = 128;
+constexpr size_t kArenaWords = 8 << 20, kMostWords = 3 << 17;
+
+template <decltype(r4d_comm_all_gather) gather>
+r4d_status gathering(r4d_comm* comm, const void* in, void* out, uint64_t numel, int64_t dtype,
+                     int64_t, void* stream) {
+  return gather(comm, in, out, numel, dtype, stream);
+}
+
+r4d_status broadcasting(r4d_comm* comm, const void*, void* out, uint64_t numel, int64_t dtype,
+                        int64_t root, void* stream) {
+  return r4d_comm_broadcast(comm, out, numel, dtype, root, nullptr, stream);
+}
+
+struct Row {
+  Op op;
+  // Null for the fused and the bare entries.
+  Reducing* function;
+  bool takes_integers;
+};
+const Row kRows[] = {
+    {kAllreduce, r4d_comm_all_reduce, true},
+    {kAllreduce, r4d_allreduce_lamport, true},
+    {kAllreduce, r4d_allreduce_twoshot_lamport, true},
+    {kAllreduce, r4d_allreduce_flag, true},
+    {kAllreduce, r4d_allreduce_twoshot, true},
+    {kAllreduce, r4d_allreduce_multimem, false},
+    {kReduceScatter, r4d_reduce_scatter_lamport, true},
+    {kReduceScatter, r4d_reduce_scatter_direct, true},
+    {kReduceScatter, r4d_reduce_scatter_multimem, false},
+    {kAllGather, gathering<r4d_all_gather_lamport>, true},
+    {kAllGather, gathering<r4d_all_gather_lamport_multimem>, true},
+    {kAllGather, gathering<r4d_all_gather_direct>, true},
+    {kBroadcast, broadcasting, true},
+    {kNorm, nullptr, false},
+    {kSample, nullptr, false},
+    {kAllreduce, nullptr, false},
+    {kAllreduce, nullptr, false},
+    {kCompressed, nullptr, false},
+};
+// From the end: one row needs two ranks, two need at most three, and two are fused.
+constexpr int kThreeRankRows = std::size(kRows) - 1, kCommRows = kThreeRankRows - 2,
+              kPlainRows = kCommRows - 2;
+constexpr Word kNormWords = 384;
+
+r4d_comm* connect(const Rank& me, uint64_t max_bytes = 0) {
+  const std::string name = "r4d soak " + std::to_string(getppid());
+  const r4d_config config{sizeof config, me.rank, me.world, nullptr, max_bytes, 5000, 1};
+  r4d_comm* comm;
+  me.barrier();
+  R4D(r4d_comm_create(&config, name.c_str(), &comm));
+  return comm;
+}
+
+class Soak {
+ public:
+  explicit Soak(const Rank& me)
+      : me_(me),
+        comm_(connect(me)),
+        cramped_(connect(me, 256 << 10)),
+        common_(me.world),
+        own_(100 * me.world + me.rank),
+        tally_(static_cast<Tally*>(me.allocate(sizeof(Tally)))),
+        jobs_(static_cast<Job*>(me.allocate(kBatches * kJobs * sizeof(Job)))) {
+    arenas_[0] = me.allocate(4 * kArenaWords);
+    R4D(r4d_comm_alloc(comm_, 4 * kArenaWords, &arenas_[1], &buffer_));
+    CUDA(cudaDeviceGetAttribute(&most_shared_, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
+    CUDA(cudaFuncSetAttribute(dawdle, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_));
+    if (me.world <= 3) bare_.emplace(me);
+  }
+
+  void run(unsigned long long calls) {
+    // Without the calls, the check must find the outputs wrong.
+    std::vector<Batch> batches{draw(0)};
+    batches[0].calls.clear();
+    enqueue(batches[0]);
+    if (!tally().wrong) fail("soak", "the check cannot fail");
+    CUDA(cudaMemsetAsync(tally_, 0, sizeof(Tally), me_.stream));
+
+    const Clock::time_point start = Clock::now();
+    for (unsigned long long done = 0, shown = 0; done < calls;) {
+      run_new_batches(std::min<long long>(kBatches * kRunsPerBatch, (calls - done) / kJobs + 1));
+      const Tally now = tally();
+      for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_check(comm));
+      if (bare_) R4D(r4d_ar_check(bare_->flags[me_.rank]));
+      if (now.wrong) {
+        fprintf(stderr, "rank %d, row %d, dtype %d, %u words a shard: ", me_.rank, now.culprit.row,
+                now.culprit.dtype, now.culprit.shard);
+        fail("soak", "WRONG RESULT");
+      }
+      done = now.checked;
+      if (me_.rank > 0 || (done < calls && done - shown < 500'000)) continue;
+      const std::chrono::duration<double> took = Clock::now() - start;
+      printf("%9llu calls checked, none wrong, %5.1f s\n", shown = done, took.count());
+      fflush(stdout);
+    }
+    me_.barrier();
+    for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_close(comm));
+    R4D(r4d_buffer_free(buffer_));
+  }
+
+ private:
+  // Its calls follow one another with nothing between, except where this rank dawdles.
+  struct Batch {
+    Job* on_device;
+    std::vector<Job> calls;
+    std::vector<bool> dawdles;
+    std::vector<r4d_comm*> comms;
+  };
+
+  Batch draw(int number) {
+    Batch batch{jobs_ + number * kJobs, {}, {}, {}};
+    size_t used = 0;
+    for (int k = 0; k < kJobs; ++k) {
+      Job job{};
+      job.row = common_() % (me_.world == 2 ? std::size(kRows)
+                             : bare_        ? kThreeRankRows
+                                            : kCommRows);
+      job.op = kRows[job.row].op, job.root = common_() % me_.world;
+      const int dtypes[] = {R4D_DTYPE_BF16, R4D_DTYPE_FP32, R4D_DTYPE_U32};
+      job.dtype =
+          dtypes[job.op >= kAllGather ? 2 : common_() % (2 + kRows[job.row].takes_integers)];
+
+      // Mostly the sizes of a decode step. A long message leaves room for the short ones after it.
+      const bool is_long = common_() % 64 == 0 && used < kArenaWords / 2;
+      const double share = common_() % 1000 / 1000.0;
+      const size_t words = is_long ? kMostWords * share : pow(16384, share);
+      job.shard = job.op == kAllreduce || job.op == kBroadcast ? words : words / me_.world;
+      if (common_() % 4) job.shard = (job.shard + 3) / 4 * 4;
+      if (job.op == kNorm || job.op == kCompressed) {
+        const Word unit = job.op == kNorm ? kNormWords : 32;
+        job.dtype = R4D_DTYPE_BF16, job.shard = (words / unit + 1) * unit;
+      }
+      job.in_words = job.shard * (job.op == kReduceScatter ? me_.world : 1);
+      job.out_words = job.shard * (job.op == kAllGather ? me_.world : 1);
+      if (job.op == kSample) {
+        job.shard += 32;
+        job.in_words = job.shard * (job.root + 1), job.out_words = 66 * (job.root + 1);
+      }
+
+      const bool is_shared = common_() % 2;
+      const auto place = [&](size_t count) {
+        Word* arena = static_cast<Word*>(arenas_[is_shared && own_() % 16]);
+        const size_t first = used + (own_() % 16 ? 0 : own_() % 4);
+        used += (count + 11) / 4 * 4;
+        return arena + first;
+      };
+      job.in = place(job.in_words), job.out = place(job.out_words);
+      if (job.op == kBroadcast || (job.op == kAllreduce && own_() % 4 == 0)) job.in = job.out;
+      batch.calls.push_back(job);
+      batch.dawdles.push_back(own_() % 16 == 0);
+      batch.comms.push_back(is_long && !is_shared ? cramped_ : comm_);
+    }
+    CUDA(cudaMemcpyAsync(batch.on_device, batch.calls.data(), kJobs * sizeof(Job),
+                         cudaMemcpyHostToDevice, me_.stream));
+    CUDA(cudaStreamSynchronize(me_.stream));
+    return batch;
+  }
+
+  void enqueue(const Batch& batch) const {
+    const dim3 grid(16, kJobs);
+    next_round<<<1, 1, 0, me_.stream>>>(tally_);
+    produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
+    for (size_t k = 0; k < batch.calls.size(); ++k) {
+      const Job& job = batch.calls[k];
+      if (batch.dawdles[k])
+        dawdle<<<1, 1, k % 2 * most_shared_, me_.stream>>>(tally_, k * kMostRanks + me_.rank);
+      const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
+      if (Reducing* function = kRows[job.row].function) {
+        const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
+        R4D(function(batch.comms[k], job.in, job.out, numel, job.dtype, option, me_.stream));
+      } else if (job.op != kAllreduce) {
+        enqueue_fused(job);
+      } else {
+        bare_->all_reduce(job.in, job.out, numel, job.dtype, 4 + k % 45);
+      }
+    }
+    inspect<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
+    CUDA(cudaGetLastError());
+  }
+
+  void enqueue_fused(const Job& job) const {
+    if (job.op == kCompressed) return bare_->compressed(job.in, job.out, 2 * job.shard);
+    if (job.op == kNorm) {
+      const r4d_rmsnorm call{sizeof call,
+                             job.shard / kNormWords,
+                             2 * kNormWords,
+                             R4D_DTYPE_BF16,
+                             job.in,
+                             nullptr,
+                             zeros_,
+                             1e-6,
+                             1,
+                             unchecked_,
+                             job.out};
+      R4D(r4d_comm_allreduce_rmsnorm(comm_, &call, me_.stream));
+      return;
+    }
+    const Word rows = job.root + 1;
+    int32_t* out = reinterpret_cast<int32_t*>(job.out);
+    r4d_sampling call{sizeof call, rows,      job.shard,     me_.rank * job.shard,
+                      job.in,      job.shard, R4D_DTYPE_FP32};
+    call.keys = static_cast<int64_t*>(zeros_), call.sample = static_cast<uint8_t*>(zeros_),
+    call.temperature = 1;
+    call.ids = out, call.q = reinterpret_cast<float*>(out + 32 * rows);
+    call.token = out + 64 * rows, call.error = out + 65 * rows;
+    R4D(r4d_comm_sample_top32(comm_, &call, me_.stream));
+  }
+
+  cudaGraphExec_t capture(const Batch& batch) const {
+    cudaGraph_t graph;
+    cudaGraphExec_t runnable;
+    CUDA(cudaStreamBeginCapture(me_.stream, cudaStreamCaptureModeThreadLocal));
+    enqueue(batch);
+    CUDA(cudaStreamEndCapture(me_.stream, &graph));
+    CUDA(cudaGraphInstantiate(&runnable, graph));
+    CUDA(cudaGraphDestroy(graph));
+    return runnable;
+  }
+
+  // Each rank decides for itself whether to replay a batch or to call it eagerly.
+  void run_new_batches(int runs) {
+    std::vector<Batch> batches;
+    std::vector<cudaGraphExec_t> graphs;
+    for (int number = 0; number < kBatches; ++number) {
+      batches.push_back(draw(number));
+      graphs.push_back(capture(batches.back()));
+    }
+    me_.barrier();
+    for (int run = 0; run < runs; ++run) {
+      const int number = common_() % kBatches;
+      if (own_() % 32 == 0) {
+        enqueue(batches[number]);
+      } else {
+        CUDA(cudaGraphLaunch(graphs[number], me_.stream));
+      }
+    }
+    CUDA(cudaStreamSynchronize(me_.stream));
+    for (cudaGraphExec_t graph : graphs) CUDA(cudaGraphExecDestroy(graph));
+  }
+
+  Tally tally() const {
+    Tally copy;
+    CUDA(cudaMemcpyAsync(&copy, tally_, sizeof copy, cudaMemcpyDeviceToHost, me_.stream));
+    CUDA(cudaStreamSynchronize(me_.stream));
+    return copy;
+  }
+
+  const Rank& me_;
+  r4d_comm* const comm_;
+  // Its workspace is small, so a long message takes many steps, which reuse the scratch.
+  r4d_comm* const cramped_;
+  // One draws alike on all ranks.
+  std::mt19937 common_, own_;
+  Tally* const tally_;
+  Job* const jobs_;
+  // Ordinary, then shared.
+  void* arenas_[2];
+  r4d_buffer* buffer_;
+  int most_shared_;
+  void *const zeros_ = me_.allocate(4 * kNormWords), *const unchecked_ = me_.allocate(
+                                                         4 * (kMostWords + kNormWords));
+  std::optional<BareBuffers> bare_;
+};
+
+// For each row, the last rank stays away and a second thread of rank 0 aborts.
+void time_aborts(const Rank& me) {
+  const size_t numel = 8192 * me.world;
+  void *in = me.allocate(4 * numel), *out = me.allocate(4 * numel * me.world);
+  std::chrono::duration<double, std::milli> longest{};
+  for (int row = 0; row < kPlainRows; ++row) {
+    r4d_comm* comm = connect(me);
+    Clock::time_point asked, freed;
+    const bool waits = me.rank < me.world - 1;
+    me.barrier();
+    std::thread other([&] {
+      if (me.rank > 0) return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      asked = Clock::now();
+      R4D(r4d_comm_abort(comm));
+    });
+    if (waits) kRows[row].function(comm, in, out, numel, R4D_DTYPE_FP32, 0, me.stream);
+    CUDA(cudaStreamSynchronize(me.stream));
+    if (waits) freed = Clock::now();
+    other.join();
+    if (waits && r4d_comm_check(comm) != (me.rank == 0 ? R4D_ABORTED : R4D_PEER_FAILED))
+      fail("abort", "the wait ended for another reason");
+    asked = me.exchange(asked)[0];
+    for (const Clock::time_point time : me.exchange(freed))
+      longest = std::max<decltype(longest)>(longest, time - asked);
+    R4D(r4d_comm_close(comm));
+  }
+  if (me.rank == 0) printf("abort() freed every waiting rank within %.1f ms\n", longest.count());
+}
+
+int main(int argc, char** argv) {
+  const long long calls = argc > 1 ? atof(argv[1]) : 1e7;
+  if (calls <= 0) fail("usage", "bench_soak [calls [ranks...]]");
+  const std::vector<int> chosen = worlds(argc - 1, argv + 1, {2, 3, 4}, kMostRanks);
+  for (int world : chosen) {
+    run_ranks(world, [&](const Rank& me) {
+      Soak(me).run((calls + chosen.size() - 1) / chosen.size());
+      time_aborts(me);
+    });
+  }
+}
