@@ -23,7 +23,7 @@ vpath %.cu benches tests/soak
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
 	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/abi/released/include)
 
-.PHONY: library demo test qualify-amd bench nvidia-gpu prebuilt lint format headers clean
+.PHONY: library demo test qualify-amd bench nvidia-gpu prebuilt lint format generated clean
 .DELETE_ON_ERROR:
 
 library: $(NEEDS_NVCC)
@@ -86,9 +86,13 @@ format: $(VENV)/lint
 	$(VENV)/bin/ruff format --quiet
 	$(VENV)/bin/clang-format -i $(C_FILES)
 
-# A package of its own, since the library cannot build from a stale kernels/abi.h.
-headers:
-	R4D_WRITE_HEADERS=1 cargo test --locked --package r4d-headers
+# The headers come from a package of their own, since the library cannot build from a stale
+# kernels/abi.h.
+generated: export R4D_WRITE_GENERATED = 1
+generated: $(NEEDS_NVCC) $(VENV)/test
+	cargo test --locked --package r4d-headers
+	$(VENV)/bin/python packaging/prototypes.py >python/r4d/_abi.py
+	cargo test --release --locked --lib generated
 
 clean:
 	rm -rf build dist $(TARGET) python/r4d/r4d.so

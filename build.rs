@@ -1,11 +1,11 @@
-//! Compiles each `kernels/*.cu` for NVIDIA's GPUs, for AMD's, and for the CPU.
+//! Compiles each `kernels/*/*.cu` for NVIDIA's GPUs, for AMD's, and for the CPU.
 
 mod toolchains;
 
 use std::path::PathBuf;
 use std::{env, fs};
 
-use toolchains::{cuda, hip, host, list_setting};
+use toolchains::{cpu, cuda, hip, list_setting, sources};
 
 fn main() {
     println!("cargo::rerun-if-changed=kernels");
@@ -14,12 +14,9 @@ fn main() {
     // r4d's threads and its signal handler may outlive a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let mut sources: Vec<PathBuf> = fs::read_dir("kernels")
-        .expect("kernels/ is readable")
-        .map(|entry| entry.expect("kernels/ is readable").path())
-        .filter(|path| path.extension().is_some_and(|extension| extension == "cu"))
-        .collect();
-    sources.sort();
+    let write = |name, code| fs::write(out.join(name), code).expect("OUT_DIR is writable");
+    let mut sources = sources::find();
+    write("sources.rs", sources::as_rust(&sources));
 
     let required = required_platforms();
     let nvcc = if_found("cuda", &required, cuda::Nvcc::find());
@@ -28,12 +25,11 @@ fn main() {
     if cfg!(clippy) {
         sources.clear();
     }
-    let write = |name, code| fs::write(out.join(name), code).expect("OUT_DIR is writable");
     rayon::scope(|jobs| {
         jobs.spawn(|_| write("cuda_code.rs", cuda::build(nvcc, &sources, &out)));
         jobs.spawn(|_| write("hip_code.rs", hip::build(clang, &sources, &out)));
         if !sources.is_empty() {
-            host::build(&sources);
+            cpu::build(&sources);
         }
     });
 }

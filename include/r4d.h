@@ -1,6 +1,6 @@
 // r4d: fast, bit-exact collectives inside one machine. SPDX-License-Identifier: Apache-2.0
 //
-// Generated from src/ffi by `make headers`; edit that instead.
+// Generated from src/ffi by `make generated`; edit that instead.
 //
 // - Functions return a status, and values through their last arguments. After a failure,
 //   r4d_last_error() names the cause. None prints, aborts or exits.
@@ -12,7 +12,7 @@
 //   a newer header that sets a field which this library lacks gives R4D_UNSUPPORTED.
 // - A stream is a cudaStream_t, CUstream or hipStream_t of the rank's device, or null for the
 //   default one. The CPU platform ignores it. r4d leaves the thread's current device as it found it.
-// - Loading the library touches no driver, so a host may still fork.
+// - Loading the library touches no driver, so the application may still fork.
 
 #ifndef R4D_H
 #define R4D_H
@@ -37,6 +37,21 @@
 
 // Bits in a code of the compressed all-reduce.
 #define R4D_AR_WHT6_BITS 6
+
+// An op is one of these. Since ABI 3.
+#define R4D_OP_ALLREDUCE 0
+
+#define R4D_OP_REDUCE_SCATTER 1
+
+#define R4D_OP_ALL_GATHER 2
+
+#define R4D_OP_BROADCAST 3
+
+#define R4D_OP_ALLREDUCE_RMSNORM 4
+
+#define R4D_OP_SAMPLE_TOP32 5
+
+#define R4D_OP_BARRIER 6
 
 // An element type is one of these. The bare entries take the first three.
 #define R4D_DTYPE_BF16 0
@@ -79,6 +94,31 @@ typedef struct r4d_comm r4d_comm;
 // What every function returns. Later releases may add values: treat an unknown one as a failure.
 typedef int32_t r4d_status;
 
+// One collective of any op. Zero the fields that the op does not use. Since ABI 3.
+typedef struct r4d_call {
+  // `sizeof(r4d_call)`.
+  uint64_t struct_size;
+  // An `R4D_OP_` number.
+  int64_t op;
+  // Forces a kernel, by a name from `r4d_all_kernels`. With null, r4d chooses.
+  const char *kernel;
+  const void *inp;
+  // A broadcast's one array goes here.
+  void *out;
+  // The elements in this rank's input.
+  uint64_t numel;
+  // An `R4D_DTYPE_` number.
+  int64_t dtype;
+  // An `R4D_REDUCE_` number.
+  int64_t reduce;
+  // The rank from which a broadcast sends.
+  int64_t root;
+  // The op's own struct: an `r4d_broadcast_options` or null, an `r4d_rmsnorm`, or an `r4d_sampling`.
+  // The last two have the arrays, the shape and the dtype, so those ops ignore the fields above.
+  const void *arguments;
+  void *stream;
+} r4d_call;
+
 // How far a broadcast has come. A resumed one counts what it skipped as completed.
 typedef struct r4d_progress {
   uint64_t struct_size;
@@ -104,66 +144,6 @@ typedef struct r4d_broadcast_options {
   int32_t (*progress)(void *user, const struct r4d_progress *progress);
   void *user;
 } r4d_broadcast_options;
-
-// Zero or null in any field after `world_size` means its default. All ranks give the same values,
-// except for `rank`, the GPU and `timeout_ms`.
-typedef struct r4d_config {
-  // `sizeof(r4d_config)`.
-  uint64_t struct_size;
-  int64_t rank;
-  int64_t world_size;
-  // "cpu", "cuda:N", or by default "cuda": the thread's current GPU. As in PyTorch, "cuda" also
-  // means AMD's GPUs where the host uses those; "hip" and "hip:N" always do.
-  const char *device;
-  // Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
-  uint64_t max_bytes;
-  // The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes. A language binding
-  // that cannot convert one of its user's settings passes `UINT64_MAX`, so that all ranks fail at once.
-  uint64_t timeout_ms;
-  // 1 also allows sums in the switch's own order.
-  int64_t inexact;
-  // Changes to the cost model, or crossovers, such as "link=pcie; allreduce@4: lamport <64K, twoshot";
-  // by default `R4D_TUNING`.
-  const char *tuning;
-} r4d_config;
-
-// The host's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
-// returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
-typedef r4d_status (*r4d_exchange)(void *user, const void *mine, uint64_t bytes, void *all);
-
-// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
-typedef struct r4d_info {
-  uint64_t struct_size;
-  int64_t rank;
-  int64_t world_size;
-  // The GPU's ordinal, or -1 on the CPU.
-  int64_t device;
-  uint64_t workspace_bytes;
-  // The link that the cost model assumes: "shared", "nvlink", "pcie" or "cpu". It is static.
-  const char *link;
-  // 1 if the multimem kernels gave the known answers.
-  int64_t multimem;
-} r4d_info;
-
-// One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
-typedef struct r4d_keyword {
-  // `sizeof(r4d_keyword)`.
-  uint64_t struct_size;
-  const char *key;
-  // The value, or null if it is `number`.
-  const char *text;
-  int64_t number;
-} r4d_keyword;
-
-// Whether one row serves a query.
-typedef struct r4d_verdict {
-  uint64_t struct_size;
-  const char *name;
-  // 1 or 0.
-  int64_t ok;
-  // The first constraint that failed; empty if none did.
-  const char *reason;
-} r4d_verdict;
 
 // For each row, with `y` the exact sum of the ranks' `inp`, rounded to `dtype`:
 //
@@ -259,6 +239,66 @@ typedef struct r4d_sampling {
   int32_t *error;
 } r4d_sampling;
 
+// Zero or null in any field after `world_size` means its default. All ranks give the same values,
+// except for `rank`, the GPU and `timeout_ms`.
+typedef struct r4d_config {
+  // `sizeof(r4d_config)`.
+  uint64_t struct_size;
+  int64_t rank;
+  int64_t world_size;
+  // "cpu", "cuda:N", or by default "cuda": the thread's current GPU. As in PyTorch, "cuda" also
+  // means AMD's GPUs where the application uses those; "hip" and "hip:N" always do.
+  const char *device;
+  // Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
+  uint64_t max_bytes;
+  // The deadline of every wait; by default `R4D_TIMEOUT_MS`, or ten minutes. A language binding
+  // that cannot convert one of its user's settings passes `UINT64_MAX`, so that all ranks fail at once.
+  uint64_t timeout_ms;
+  // 1 also allows sums in the switch's own order.
+  int64_t inexact;
+  // Changes to the cost model, or crossovers, such as "link=pcie; allreduce@4: lamport <64K, twoshot";
+  // by default `R4D_TUNING`.
+  const char *tuning;
+} r4d_config;
+
+// The application's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
+// returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
+typedef r4d_status (*r4d_exchange)(void *user, const void *mine, uint64_t bytes, void *all);
+
+// PointerInfo about a communicator. Set `struct_size`, and r4d fills in the rest.
+typedef struct r4d_info {
+  uint64_t struct_size;
+  int64_t rank;
+  int64_t world_size;
+  // The GPU's ordinal, or -1 on the CPU.
+  int64_t device;
+  uint64_t workspace_bytes;
+  // The link that the cost model assumes: "shared", "nvlink", "pcie" or "cpu". It is static.
+  const char *link;
+  // 1 if the multimem kernels passed their self-test.
+  int64_t multimem;
+} r4d_info;
+
+// One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
+typedef struct r4d_keyword {
+  // `sizeof(r4d_keyword)`.
+  uint64_t struct_size;
+  const char *key;
+  // The value, or null if it is `number`.
+  const char *text;
+  int64_t number;
+} r4d_keyword;
+
+// Whether one kernel serves a query.
+typedef struct r4d_verdict {
+  uint64_t struct_size;
+  const char *name;
+  // 1 or 0.
+  int64_t ok;
+  // The first constraint that failed; empty if none did.
+  const char *reason;
+} r4d_verdict;
+
 // Asks whether to stop waiting: 0 means no.
 typedef int32_t (*r4d_interrupt_check)(void);
 
@@ -274,10 +314,9 @@ typedef struct r4d_work {
   uint64_t captured;
 } r4d_work;
 
-// One row of the kernel table.
+// One entry of the kernel table.
 typedef struct r4d_kernel {
   uint64_t struct_size;
-  // With `r4d_` before it, a function of this library.
   const char *name;
   const char *family;
   const char *op;
@@ -296,7 +335,7 @@ typedef struct r4d_selection {
   // Those that this release knows.
   const struct r4d_keyword *const *keywords;
   uint64_t keyword_count;
-  // Null if no row served.
+  // Null if no kernel served.
   const char *kernel;
   // Why none did; empty otherwise.
   const char *reason;
@@ -322,7 +361,7 @@ typedef struct r4d_selection {
 // The ranks disagree on a call or a setting.
 #define R4D_MISMATCH 5
 
-// This rank's host asked to stop.
+// This rank's application asked to stop.
 #define R4D_ABORTED 6
 
 // Device or host memory ran out.
@@ -343,7 +382,7 @@ extern "C" {
 // On entry `*handle_bytes` is the room at `handle`, for which `R4D_AR_HANDLE_MAX_BYTES` is enough.
 // On return it is the length of the opaque handle there, which peers open. `finegrained` is
 // ignored: the memory is always coherent while kernels run. The first call on a device loads the
-// kernels and checks them on known answers; the verdict travels in the handle.
+// kernels and runs their self-test, whose result travels in the handle.
 r4d_status r4d_ar_ipc_alloc(int64_t size,
                             int64_t finegrained,
                             void **pointer,
@@ -364,8 +403,9 @@ r4d_status r4d_ar_ipc_free(void *pointer);
 
 // Zeroes `size` bytes within a buffer, once the device is idle, and waits for that. Zeroing the
 // whole of one's own flags also clears their sticky error: a group starts afresh when every rank
-// has finished its calls, then zeroed its flags and its `seq`, and then met the others.
-r4d_status r4d_ar_ipc_memzero(void *pointer, int64_t size);
+// has finished its calls, then zeroed its flags and its `seq`, and then passed a barrier with the others.
+r4d_status r4d_ar_ipc_memzero(void *pointer,
+                              int64_t size);
 
 // Lets kernels on the current device reach the memory of `device`. Repeating it is harmless.
 r4d_status r4d_ar_ipc_enable_peer(int64_t device);
@@ -387,13 +427,13 @@ r4d_status r4d_ar_check(const void *my_flags);
 // of up to `max_bytes`, a rank owns:
 //
 // - scratch: `(W - 1) * 2 * max_bytes` bytes from `r4d_ar_ipc_alloc`, opened by its peers
-// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, likewise
+// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, allocated and opened in the same way
 // - `seq`: `R4D_AR_MAX_BLOCKS` zeroed `int32_t` on its device, not shared
 //
 // `slot16` is `max_bytes / 16`; a longer message gives `R4D_UNSUPPORTED`. `inp` and `out` are the
 // same array or apart, and aligned to their elements. The last four arguments are hints, which this
 // release ignores. The call only enqueues a kernel on `stream`, so it can be captured in a graph.
-// The host orders the calls on one set of buffers.
+// The application orders the calls on one set of buffers.
 //
 // A wait that fails fills `out` with NaN and sets a sticky error, which later calls and
 // `r4d_ar_check` return. On the CPU platform the call is synchronous, and itself returns it.
@@ -438,7 +478,7 @@ r4d_status r4d_ar_oneshot_3rank_exact(void *my_scratch,
 // relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
 // with that on one set of buffers.
 //
-// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
+// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `scratch_bytes` is `max_bytes`. A group that holds
 // NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
 r4d_status r4d_ar_oneshot_2rank_wht6(void *peer_scratch,
                                      void *my_scratch,
@@ -446,7 +486,7 @@ r4d_status r4d_ar_oneshot_2rank_wht6(void *peer_scratch,
                                      void *my_flags,
                                      void *seq,
                                      void *loc_pack,
-                                     int64_t slot_bytes,
+                                     int64_t scratch_bytes,
                                      int64_t scale_offset,
                                      const void *inp,
                                      void *out,
@@ -478,6 +518,21 @@ r4d_status r4d_ar_oneshot_2rank_exact_nq(void *peer_scratch,
                                          void *stream,
                                          int64_t drain,
                                          int64_t acq);
+
+// Enqueues a collective of any op, under the rules of `r4d_comm_all_reduce` and of that op's own
+// function. An op from a later release gives `R4D_UNSUPPORTED`. Since ABI 3.
+r4d_status r4d_comm_enqueue(struct r4d_comm *comm, const struct r4d_call *call);
+
+// Answers "r4d or the fallback?" for a call. `*kernel` becomes the static name of the kernel that
+// would serve it, or null where r4d cannot run it or where NCCL or RCCL should be faster. The status
+// is `R4D_OK` in both cases, and `r4d_comm_explain` gives the reasons.
+//
+// The answer depends only on the op, the shape, the dtype and the reduction, and is the same on all
+// ranks that give the same. The arrays, the stream and `call->kernel` are ignored. This function
+// allocates nothing, calls no driver, and is meant to be called before every collective. Since ABI 3.
+r4d_status r4d_comm_route(struct r4d_comm *comm,
+                          const struct r4d_call *call,
+                          const char **kernel);
 
 // `out` becomes the reduction of every rank's `numel` elements at `inp`, with the same bits on all.
 //
@@ -530,23 +585,34 @@ r4d_status r4d_comm_broadcast(struct r4d_comm *comm,
 r4d_status r4d_comm_barrier(struct r4d_comm *comm,
                             void *stream);
 
+// All-reduce, residual and RMSNorm in one launch, with the same bits on all ranks. The rules of
+// `r4d_comm_all_reduce` apply.
+r4d_status r4d_comm_allreduce_rmsnorm(struct r4d_comm *comm,
+                                      const struct r4d_rmsnorm *call,
+                                      void *stream);
+
+// The top-32 sampler, in one launch for up to 128 rows. The rules of `r4d_comm_all_reduce` apply.
+r4d_status r4d_comm_sample_top32(struct r4d_comm *comm,
+                                 const struct r4d_sampling *call,
+                                 void *stream);
+
 // Creates a communicator, for `r4d_comm_close` to close. All ranks call together, with the same
 // `rendezvous`: any text, which holds for this user on this machine.
 //
-// The ranks agree on their settings, prove peer access, and check each kernel on known answers.
+// The ranks agree on their settings, prove peer access, and run each kernel's self-test.
 // Either all succeed, or all get the same error by the deadline.
 r4d_status r4d_comm_create(const struct r4d_config *config,
                            const char *rendezvous,
                            struct r4d_comm **comm);
 
-// Like `r4d_comm_create`, but the ranks find each other through the host's all-gather. Ranks on
+// Like `r4d_comm_create`, but the ranks find each other through the application's all-gather. Ranks on
 // different machines all get `R4D_UNSUPPORTED`.
 r4d_status r4d_comm_create_by_exchange(const struct r4d_config *config,
                                        r4d_exchange exchange,
                                        void *user,
                                        struct r4d_comm **comm);
 
-// Like `r4d_comm_create`, but the ranks meet through buffers that the host has mapped, which then
+// Like `r4d_comm_create`, but the ranks connect through buffers that the application has mapped, which then
 // serve as the workspace until the communicator is closed.
 //
 // `buffers` lists every rank's, at this rank's addresses. Each has `bytes`, at least what
@@ -592,7 +658,7 @@ r4d_status r4d_comm_alloc(struct r4d_comm *comm,
 // has finished. Like `cudaFree`, this call must not be made while a graph is being captured.
 r4d_status r4d_buffer_free(struct r4d_buffer *buffer);
 
-// Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
+// Lets the peers reach an array of the application's, which must stay valid until it is unregistered or the
 // communicator closed. All ranks call together. Collectives within such arrays skip the staging
 // copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
 // So does GPU memory that has taken the address of a registered array which was freed too soon.
@@ -600,26 +666,17 @@ r4d_status r4d_comm_register(struct r4d_comm *comm,
                              void *pointer,
                              uint64_t bytes);
 
-// Like `r4d_comm_register`, for arrays that the host has mapped already: `pointers` lists every
+// Like `r4d_comm_register`, for arrays that the application has mapped already: `pointers` lists every
 // rank's, at this rank's addresses.
-r4d_status r4d_comm_register_mapped(struct r4d_comm *comm, void *const *pointers, uint64_t bytes);
+r4d_status r4d_comm_register_mapped(struct r4d_comm *comm,
+                                    void *const *pointers,
+                                    uint64_t bytes);
 
 // Ends the sharing of the array or buffer that starts at `pointer`, once this rank's collectives
 // have finished. All ranks call together, on what they shared together. Graphs that use the array must
 // not be replayed afterwards.
 r4d_status r4d_comm_unregister(struct r4d_comm *comm,
                                void *pointer);
-
-// All-reduce, residual and RMSNorm in one launch, with the same bits on all ranks. The rules of
-// `r4d_comm_all_reduce` apply.
-r4d_status r4d_comm_allreduce_rmsnorm(struct r4d_comm *comm,
-                                      const struct r4d_rmsnorm *call,
-                                      void *stream);
-
-// The top-32 sampler, in one launch for up to 128 rows. The rules of `r4d_comm_all_reduce` apply.
-r4d_status r4d_comm_sample_top32(struct r4d_comm *comm,
-                                 const struct r4d_sampling *call,
-                                 void *stream);
 
 // Makes SIGINT end every wait that is under way in this process, those of GPU kernels too, with
 // `R4D_ABORTED`. A collective that is ended so fails its group. r4d puts a handler in front of the one
@@ -641,10 +698,11 @@ r4d_status r4d_version(const char **version);
 // The file from which this library was loaded. The string lasts while it is loaded.
 r4d_status r4d_library_path(const char **path);
 
-// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
-r4d_status r4d_constant(const char *name, int64_t *value);
+// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for applications without this header.
+r4d_status r4d_constant(const char *name,
+                        int64_t *value);
 
-// A text that is equal for processes which can share a communicator, so that a host can group its
+// A text that is equal for processes which can share a communicator, so that an application can group its
 // ranks by machine. Touches no driver. It lasts until this thread next calls this function or
 // `r4d_survey`.
 r4d_status r4d_machine_id(const char **id);
@@ -682,50 +740,8 @@ r4d_status r4d_comm_poll(struct r4d_comm *comm, struct r4d_work *work);
 // works while another thread is in `r4d_comm_close`.
 r4d_status r4d_comm_abort(struct r4d_comm *comm);
 
-// The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
-r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);
-
-// The `R4D_REDUCE_` number for a name such as "sum" or "MAX".
-r4d_status r4d_parse_reduce(const char *name, int64_t *reduce);
-
-// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather", "broadcast",
-// "allreduce_rmsnorm" or "sample_top32") under the keywords:
-//
-// - `world_size`: required
-// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
-// - `numel`: the elements in a rank's input; some size unless given
-// - `rows`, `cols`: the input's shape, for the last two ops
-// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
-// - `exact`: 1 unless given
-// - `comm`: 1 if the host will call an all-reduce answer with a communicator
-// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
-//
-// With `r4d_` before it, the static string `*name` is a function of this library. If none serves,
-// `*name` is null, the status is `R4D_UNSUPPORTED`, and `r4d_last_error` says why. This starts the
-// GPU driver but creates no context; a host that forks asks afterwards.
-r4d_status r4d_select(const char *op,
-                      const struct r4d_keyword *keywords,
-                      uint64_t keyword_count,
-                      const char **name);
-
-// For each row of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
-// belongs to r4d, and lasts until this thread next asks for verdicts.
-r4d_status r4d_explain(const char *op,
-                       const struct r4d_keyword *keywords,
-                       uint64_t keyword_count,
-                       const struct r4d_verdict *const **rows,
-                       uint64_t *count);
-
-// The kernel table. Touches no driver. The list belongs to r4d, and lasts until this thread next
-// calls this function.
-r4d_status r4d_kernels(const struct r4d_kernel *const **rows, uint64_t *count);
-
-// The latest 256 distinct questions to `r4d_select`, from all threads. The list belongs to r4d,
-// and lasts until this thread next calls this function.
-r4d_status r4d_selections(const struct r4d_selection *const **rows, uint64_t *count);
-
-// `r4d_comm_all_reduce` by the Lamport one-shot. All ranks force the same row. Where there is no
-// multicast, a multimem row runs over a loop on the peers.
+// `r4d_comm_all_reduce` by the Lamport one-shot. All ranks force the same kernel. Where there is no
+// multicast, a multimem kernel runs a loop over the peers.
 r4d_status r4d_allreduce_lamport(struct r4d_comm *comm,
                                  const void *inp,
                                  void *out,
@@ -821,7 +837,7 @@ r4d_status r4d_all_gather_direct(struct r4d_comm *comm,
                                  int64_t dtype,
                                  void *stream);
 
-// The same as `r4d_comm_broadcast`.
+// `r4d_comm_broadcast` by the flag protocol.
 r4d_status r4d_broadcast_chunked(struct r4d_comm *comm,
                                  void *data,
                                  uint64_t numel,
@@ -830,15 +846,63 @@ r4d_status r4d_broadcast_chunked(struct r4d_comm *comm,
                                  const struct r4d_broadcast_options *options,
                                  void *stream);
 
-// The same as `r4d_comm_allreduce_rmsnorm`.
+// `r4d_comm_allreduce_rmsnorm` by the Lamport one-shot.
 r4d_status r4d_allreduce_rmsnorm_lamport(struct r4d_comm *comm,
                                          const struct r4d_rmsnorm *call,
                                          void *stream);
 
-// The same as `r4d_comm_sample_top32`.
+// `r4d_comm_sample_top32` by the Lamport protocol.
 r4d_status r4d_sample_top32_lamport(struct r4d_comm *comm,
                                     const struct r4d_sampling *call,
                                     void *stream);
+
+// The `R4D_DTYPE_` number for a name such as "bf16", "half" or "torch.float32", in any letter case.
+r4d_status r4d_parse_dtype(const char *name, int64_t *dtype);
+
+// The `R4D_REDUCE_` number for a name such as "sum" or "MAX".
+r4d_status r4d_parse_reduce(const char *name, int64_t *reduce);
+
+// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather", "broadcast",
+// "allreduce_rmsnorm", "sample_top32" or "barrier") under the keywords:
+//
+// - `world_size`: required
+// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
+// - `numel`: the elements in a rank's input; some size unless given
+// - `rows`, `cols`: the input's shape, for the norm and the sampler
+// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
+// - `exact`: 1 unless given
+// - `comm`: 1 if the application will call an all-reduce answer with a communicator
+// - `all_kernels`: 1 if the application will pass the answer in an `r4d_call`. Since ABI 3
+// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
+//
+// `*name` is a static string. Without `all_kernels`, and for any op but the barrier, `r4d_` and that
+// name is a function of this library. If no kernel serves,
+// `*name` is null, the status is `R4D_UNSUPPORTED`, and `r4d_last_error` says why. This starts the
+// GPU driver but creates no context; an application that forks asks afterwards.
+r4d_status r4d_select(const char *op,
+                      const struct r4d_keyword *keywords,
+                      uint64_t keyword_count,
+                      const char **name);
+
+// For each kernel of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
+// belongs to r4d, and lasts until this thread next asks for verdicts.
+r4d_status r4d_explain(const char *op,
+                       const struct r4d_keyword *keywords,
+                       uint64_t keyword_count,
+                       const struct r4d_verdict *const **rows,
+                       uint64_t *count);
+
+// The kernels for which `r4d_` and the name is a function of this library. It touches no driver. The
+// list belongs to r4d, and lasts until this thread next calls this function or `r4d_all_kernels`.
+r4d_status r4d_kernels(const struct r4d_kernel *const **rows,
+                       uint64_t *count);
+
+// Like `r4d_kernels`, but it also lists the kernels that only an `r4d_call` can name. Since ABI 3.
+r4d_status r4d_all_kernels(const struct r4d_kernel *const **rows, uint64_t *count);
+
+// The latest 256 distinct questions to `r4d_select`, from all threads. The list belongs to r4d,
+// and lasts until this thread next calls this function.
+r4d_status r4d_selections(const struct r4d_selection *const **rows, uint64_t *count);
 
 // Why this thread's latest failed call failed; empty if none has. It is never null, and lasts
 // until this thread's next failure. This is the one function that returns no status.

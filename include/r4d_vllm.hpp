@@ -105,11 +105,19 @@ class CustomAllreduce {
   // Whether r4d serves a sum or a gather of `numel` input elements, and should beat NCCL or RCCL.
   // The answer is alike on all ranks. After a no, r4d_last_error() says why.
   bool supports(Op op, int64_t dtype, int64_t numel) const {
+    r4d_call call{};
+    call.struct_size = sizeof call, call.numel = static_cast<uint64_t>(numel), call.dtype = dtype;
+    call.op = op == Op::kAllReduce       ? R4D_OP_ALLREDUCE
+              : op == Op::kReduceScatter ? R4D_OP_REDUCE_SCATTER
+                                         : R4D_OP_ALL_GATHER;
+    const char* kernel = nullptr;
+    if (r4d_comm_route(comm(), &call, &kernel) == R4D_OK && kernel) return true;
+
+    // The route gives no reasons. This slower question leaves one for r4d_last_error().
     const r4d_keyword query[] = {R4D_NUMBER("dtype", dtype), R4D_NUMBER("numel", numel)};
     const char* const name = op == Op::kAllReduce       ? "allreduce"
                              : op == Op::kReduceScatter ? "reduce_scatter"
                                                         : "all_gather";
-    const char* kernel = nullptr;
     const r4d_status status = r4d_comm_select(comm(), name, query, 2, &kernel);
     if (status != R4D_UNSUPPORTED) must(status);
     return status == R4D_OK;

@@ -1,4 +1,4 @@
-// Generated from src/platform/abi.rs by `make headers`.
+// Generated from src/abi by `make generated`.
 
 #pragma once
 
@@ -9,25 +9,31 @@ namespace r4d {
 /// The most ranks in a group.
 constexpr static const uintptr_t MAX_RANKS = 16;
 
-/// The most that one of them talks to.
+/// The most peers that a rank has.
 constexpr static const uintptr_t MAX_PEERS = (MAX_RANKS - 1);
 
-/// The most blocks in a launch, and the most slices in a message.
+/// The most blocks in a launch, and the most channels in a message.
 constexpr static const uintptr_t MAX_BLOCKS = 128;
 
 /// The most threads in a block.
 constexpr static const uint32_t MAX_THREADS = 1024;
 
-/// Kernels move data in packs of this many bytes.
+/// Kernels move data in packs, which are vectors of this many bytes.
 constexpr static const uint64_t PACK_BYTES = 16;
 
-/// A Lamport stage has one note byte for this many payload bytes.
-constexpr static const uint64_t BYTES_PER_NOTE = 8;
+/// A Lamport buffer has one escape byte for this many payload bytes.
+constexpr static const uint64_t BYTES_PER_ESCAPE = 8;
 
-/// A greeting is a call's signature above this many low bits of its call number.
-constexpr static const uint32_t GREETING_CALL_BITS = 12;
+/// A call header is the call's signature, above this many low bits of the call number.
+constexpr static const uint32_t HEADER_CALL_BITS = 12;
 
-/// The most packs that a slice of the compressed all-reduce takes in a step.
+/// How many outboxes `Launch::outboxes` holds.
+constexpr static const uintptr_t NEAR_OUTBOXES = 7;
+
+/// The size of `Tail`, in 8-byte words.
+constexpr static const uintptr_t TAIL_WORDS = 104;
+
+/// The most packs that a channel of the compressed all-reduce takes in a step.
 constexpr static const uint32_t WHT6_TILE_PACKS = 1024;
 
 /// The longest row that can be normalised, in packs.
@@ -39,13 +45,19 @@ constexpr static const uintptr_t CANDIDATES = 32;
 /// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
 constexpr static const uint32_t SAMPLE_ROW_PACKS = 17;
 
+/// In `Launch::options`: each channel begins with an exchange of registered addresses.
+constexpr static const uint32_t EXCHANGES_ADDRESSES = 1;
+
+/// In `Launch::options`: the transport allows a rank to discard scratch from its cache.
+constexpr static const uint32_t MAY_DISCARD = 2;
+
 /// A wait reached its deadline.
 constexpr static const uint8_t FAULT_TIMEOUT = 1;
 
 /// A peer made another call.
 constexpr static const uint8_t FAULT_MISMATCH = 2;
 
-/// The host set the abort word.
+/// The application aborted.
 constexpr static const uint8_t FAULT_ABORTED = 3;
 
 /// A peer's wait for this rank reached its deadline.
@@ -60,7 +72,7 @@ constexpr static const uint8_t FAULT_DEPARTED = 6;
 /// The process was interrupted during a wait, as by Ctrl-C.
 constexpr static const uint8_t FAULT_INTERRUPTED = 7;
 
-/// What an interrupt adds to `Watch::events`. The bits below it stand for the ranks.
+/// What an interrupt adds to `StatusWords::events`. The bits below it stand for the ranks.
 constexpr static const uint32_t ONE_INTERRUPT = (1 << MAX_RANKS);
 
 /// An element type.
@@ -86,189 +98,245 @@ enum class Reduce : uint8_t {
   Avg = 4,
 };
 
-/// Where this rank greets one peer and sends it Lamport payload, in calls of even number. Kernels
-/// could work it out from the `Neighbour`, but not as soon.
+/// Where this rank writes its call header and its Lamport payload at one peer, in calls of even
+/// number.
 struct Outbox {
-  uint64_t stage;
-  /// A word of `Control::greetings`.
-  uint64_t greeting;
+  uint64_t lamport_buffer;
+  /// A word of `Control::headers`.
+  uint64_t header;
 };
 
-/// What a rank brings to the `agree` kernel.
-struct Terms {
-  /// Whether this rank's host waits for the `Outcome`.
-  uint32_t listens;
+/// What a rank gives the barrier kernel.
+struct BarrierArguments {
+  /// Whether this rank's host waits for the `BarrierResult`.
+  uint32_t awaits_result;
   /// Whether this rank wants the others to stop.
-  uint32_t stops;
-  /// These must be alike on all ranks.
+  uint32_t requests_stop;
+  /// These must be equal on all ranks.
   uint64_t words[5];
 };
 
-/// The rest of an all-reduce with a norm. The input holds `rows` rows. Absent arrays are 0.
-struct Norm {
-  uint64_t residual;
-  uint64_t weight;
-  uint64_t residual_out;
-  /// If present, the output is fp8.
-  uint64_t scale_out;
-  uint32_t rows;
-  uint32_t row_packs;
-  float eps;
-  /// Added to each weight.
-  float weight_offset;
+/// For each row, with `y` the exact sum of the ranks' `inp`, rounded to `dtype`:
+///
+/// - `v = y + residual`, in fp32, and `residual_out = v`, rounded
+/// - `n = v * weight / sqrt(mean(v * v) + eps)`, rounded
+/// - without `scale_out`, `out = n`
+/// - with it, `scale_out = max(max(abs(n)) / 448, 1 / (448 * 512))`, and `out` is
+///   `n * (1 / scale_out)` as fp8 e4m3fn, clamped to +-448
+///
+/// Arrays are contiguous. An output of `dtype` may be `inp` or `residual` itself.
+struct r4d_rmsnorm {
+  /// `sizeof(r4d_rmsnorm)`.
+  uint64_t struct_size;
+  uint64_t rows;
+  /// A multiple of 8, up to 16384.
+  uint64_t cols;
+  /// bf16 or fp16.
+  int64_t dtype;
+  const void *inp;
+  /// May be null. All ranks hold the same values in it, and in `weight`.
+  const void *residual;
+  /// `cols` elements.
+  const void *weight;
+  double eps;
+  /// 1 uses `1 + weight` in place of `weight`.
+  int64_t unit_offset;
+  void *out;
+  /// May be null.
+  void *residual_out;
+  /// One for each row, or null.
+  float *scale_out;
 };
 
-/// What only some kernels take.
-union Extra {
-  Terms terms;
-  Norm norm;
+/// A bias on bf16 logits, from each row's previous token t. It is row `slot_of_token[t]` of `cache`,
+/// or if that number is negative, for each token v the fp32 dot product of `w1[t]` and `w2[v]`,
+/// rounded to bf16. Strides count elements, and the three matrices are bf16.
+struct r4d_markov {
+  /// `sizeof(r4d_markov)`.
+  uint64_t struct_size;
+  /// A token for each row, on the device, alike on all ranks. It may be the call's own `token`.
+  const void *previous;
+  int64_t previous_stride;
+  /// i32 or i64, like `slot_dtype`.
+  int64_t previous_dtype;
+  /// The whole vocabulary's size.
+  uint64_t vocab_size;
+  /// `vocab_size` elements.
+  const void *slot_of_token;
+  int64_t slot_dtype;
+  /// `slots` rows of `shard_size`.
+  const void *cache;
+  int64_t cache_stride;
+  uint64_t slots;
+  /// `vocab_size` contiguous rows of `rank`.
+  const void *w1;
+  /// `shard_size` contiguous rows of `rank`.
+  const void *w2;
+  uint64_t rank;
 };
 
-/// A rank's arrays at one peer's addresses, or 0 for an array that the peer may not touch.
-struct Offer {
-  uint64_t input;
-  uint64_t output;
+/// Draws a token for each row from its 32 largest logits over all ranks, with the same results on
+/// every rank. The ranks differ only in their shards, which must not overlap.
+struct r4d_sampling {
+  /// `sizeof(r4d_sampling)`.
+  uint64_t struct_size;
+  uint64_t rows;
+  /// This rank has the logits of the `shard_size` tokens from `vocab_offset` on.
+  uint64_t shard_size;
+  uint64_t vocab_offset;
+  const void *logits;
+  /// Elements from one row to the next.
+  int64_t logits_stride;
+  /// bf16, fp16 or fp32.
+  int64_t dtype;
+  /// For each row: seed, round and position.
+  const int64_t *keys;
+  /// For each row, 0 to take the best token. Null samples every row.
+  const uint8_t *sample;
+  /// Above zero.
+  double temperature;
+  /// Added to each position.
+  int64_t step;
+  /// May be null.
+  const r4d_markov *markov;
+  /// One for each row.
+  int32_t *token;
+  /// 32 for each row, ascending; -1 where there is no candidate.
+  int32_t *ids;
+  /// 32 for each row: the probabilities that were drawn from, or zeros for a greedy row.
+  float *q;
+  /// For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, or a previous token or slot
+  /// that does not exist; or 2 if the exchange failed. Its token is then 0.
+  int32_t *error;
 };
 
-/// What else this rank knows of one peer.
-struct Neighbour {
-  /// Its `Control`.
-  uint64_t control;
-  /// This rank's scratch slot there, in calls of even number.
-  uint64_t slot;
-  Offer offer;
+struct SamplerArguments {
+  /// Its `markov` points to host memory, so kernels only compare that with null.
+  r4d_sampling call;
+  r4d_markov markov;
 };
 
-/// Rows of an array, which may run backwards or coincide.
-struct Strided {
-  uint64_t first;
-  /// In bytes, modulo 2^64.
-  uint64_t stride;
+/// The end of a `Launch`. It begins with the op's own arguments, if the op has any. Arrays with an
+/// element for each peer follow those, at `Launch::peer_scratch_at` and `Launch::outboxes_at`.
+union Tail {
+  uint64_t words[TAIL_WORDS];
+  BarrierArguments barrier;
+  r4d_rmsnorm rmsnorm;
+  SamplerArguments sampler;
 };
 
-/// The sampler's bias, which follows from each row's previous token.
-struct Markov {
-  Strided previous;
-  Strided cache;
-  uint64_t slot_of_token;
-  uint64_t w1;
-  uint64_t w2;
-  /// Rows of `slot_of_token` and `w1`; 0 if there is no bias.
-  uint32_t tokens;
-  /// Rows of `cache`.
-  uint32_t slots;
-  /// Bytes in a row of `w1` or `w2`.
-  uint32_t factor_bytes;
-  /// Bytes in an element of `previous` and of `slot_of_token`: 4 or 8.
-  uint16_t previous_bytes;
-  uint16_t slot_bytes;
-};
-
-/// The sampler's arguments. `Launch::slices` tiles share each row.
-struct Sampling {
-  Strided logits;
-  uint64_t keys;
-  /// 0 if every row samples.
-  uint64_t sample;
-  uint64_t token;
-  uint64_t ids;
-  uint64_t q;
-  uint64_t error;
-  /// A `Tally`.
-  uint64_t tally;
-  uint64_t step;
-  float temperature;
-  uint32_t rows;
-  /// This rank's shard has the `width` ids from `offset` on.
-  uint32_t offset;
-  uint32_t width;
-  Markov markov;
-};
-
-/// The one argument of every kernel. Each cache line of it that a kernel reads costs about a tenth of
-/// a microsecond, so all that a short Lamport call needs comes first. Each 200 bytes that the driver
-/// copies cost the host as much, so what most calls leave unused comes last.
+/// The one argument of every kernel.
+///
+/// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
+/// Lamport call needs comes first. Each 200 bytes that the driver copies cost the host as much, so
+/// the tail is packed, and the driver gets only the part that is used.
 struct Launch {
   uint64_t input;
   uint64_t output;
-  /// In the message; for a reduce-scatter or an all-gather, in one shard.
+  /// The length of the message; if the op has a shard for each rank, of one shard.
   uint64_t bytes;
   /// Bytes from one shard to the next.
   uint64_t stride;
-  /// What all ranks must agree on, with the low `GREETING_CALL_BITS` clear. Never zero.
+  /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
   uint64_t signature;
-  /// `MAX_BLOCKS` copies of the number of calls so far, as `u32`.
-  uint64_t seq;
-  /// This rank's `Inbox::control`.
+  /// This rank's `Counters`.
+  uint64_t counters;
+  /// This rank's `Control`.
   uint64_t control;
   uint16_t rank;
   Dtype dtype;
   Reduce reduce;
-  /// Payload bytes in a Lamport stage.
-  uint32_t stage_bytes;
-  /// By peer, in rank order.
-  Outbox outboxes[MAX_PEERS];
+  /// Payload bytes in one Lamport buffer.
+  uint32_t lamport_bytes;
+  /// By peer index, if there are few enough peers.
+  Outbox outboxes[NEAR_OUTBOXES];
   uint32_t world;
-  /// Packs that a slice sends to each peer in one step.
+  /// Packs that a channel sends to each peer in one step.
   uint32_t tile_packs;
-  /// How many slices share the message; a block works through whole slices.
-  uint32_t slices;
-  /// Whether the ranks exchange an `Offer`. Bare ranks do not.
-  uint32_t settles;
-  /// This rank's `Inbox::scratch`.
+  /// How many channels share the message. A block works through whole channels.
+  uint32_t channels;
+  /// `EXCHANGES_ADDRESSES` and `MAY_DISCARD`.
+  uint32_t options;
+  /// The offset in this struct of every peer's `Outbox`: that of `outboxes`, or one in the tail.
+  uint16_t outboxes_at;
+  /// The offset in this struct of every peer's `PeerScratch`. Only flag kernels get those.
+  uint16_t peer_scratch_at;
+  /// The kernel's number, for fault reports.
+  uint8_t kernel;
+  uint8_t root;
+  /// This rank's scratch: two buffers for each peer index.
   uint64_t scratch;
-  /// Bytes in a scratch slot.
-  uint64_t slot_bytes;
-  /// A `Watch`.
-  uint64_t watch;
+  /// Bytes in one scratch buffer.
+  uint64_t scratch_bytes;
+  /// This rank's `StatusWords`.
+  uint64_t status;
+  /// This rank's `LocalState`.
+  uint64_t local_state;
   /// `control` as a multicast address, or 0 if there is none.
   uint64_t multicast;
-  /// An `Algorithm`, for fault reports.
-  uint8_t algorithm;
-  uint8_t root;
-  Extra extra;
-  /// By peer, in rank order.
-  Neighbour neighbours[MAX_PEERS];
-  Sampling sampling;
+  Tail tail;
 };
 
-/// Where one peer signals one slice of this rank. It is all zero between launches.
-struct Mailbox {
+/// Where one peer signals one channel of this rank. It is all zero between launches.
+struct ChannelFlag {
+  /// How many barriers the peer has entered.
   uint64_t step;
-  /// The peer's `Offer`, with 1 in place of 0.
+  /// The peer's `PeerScratch::registered` for this rank, with 1 in place of 0.
   uint64_t input;
   uint64_t output;
   uint64_t padding;
 };
 
-/// The start of the memory in which a rank receives. Its Lamport stages follow.
+/// The words that peers write to a rank. The rank's Lamport buffers follow this struct.
 struct Control {
-  /// This rank's sticky `Fault`.
-  uint64_t fault;
-  /// A `Fault` that a peer found.
-  uint64_t notice;
-  /// Keeps the words that every launch loads apart from those that every launch writes.
-  uint64_t padding[14];
-  /// The first counts the blocks of this rank's current launch that have yet to end.
-  uint32_t unfinished[32];
-  /// By parity, then lane.
-  uint64_t greetings[2][MAX_RANKS];
-  /// By parity, then lane, then slice.
-  Mailbox mailboxes[2][MAX_RANKS][MAX_BLOCKS];
+  /// A `Fault` that any rank has reported, this one included. Every launch loads it first.
+  uint64_t abort_flag;
+  /// Keeps the word that every launch loads apart from those that every launch writes.
+  uint64_t padding[15];
+  /// The call headers, by parity and then by peer index.
+  uint64_t headers[2][MAX_RANKS];
+  /// By parity, then peer index, then channel.
+  ChannelFlag flags[2][MAX_RANKS][MAX_BLOCKS];
 };
 
-/// Host memory that kernels reach, so the host needs no synchronisation to use it.
-struct Watch {
+/// Counters that only their own rank touches, in every launch. In the bare API, they lie in the
+/// application's `seq` array.
+struct Counters {
+  /// For each block, a copy of the number of calls so far.
+  uint32_t calls[MAX_BLOCKS];
+  /// How many blocks of the current launch have yet to end.
+  uint32_t unfinished;
+};
+
+/// Where the sampler's blocks leave their candidates for the last block of each row.
+struct SamplerState {
+  /// By row, how many tiles have finished. It is all zero between launches.
+  uint32_t finished[MAX_BLOCKS];
+  /// By block.
+  uint64_t candidates[MAX_BLOCKS][CANDIDATES];
+};
+
+/// The rest of what only its own rank touches. Kernels use atomics on it and on `Counters`, so both
+/// lie in the rank's own device memory, whatever the transport.
+struct LocalState {
+  /// This rank's sticky `Fault`.
+  uint64_t fault;
+  uint64_t padding[15];
+  SamplerState sampler;
+};
+
+/// Pinned host memory that kernels reach, so the host needs no synchronisation to use it.
+struct StatusWords {
   /// A `Fault`, written by kernels.
   uint64_t fault;
-  /// Written by the host; not zero ends every wait.
+  /// Written by the host. Any value but zero ends every wait.
   uint64_t abort;
   /// Written by the host.
   uint64_t timeout_ns;
-  /// An `Outcome`, written by the `agree` kernel.
-  uint64_t outcome;
-  /// Written by the host: a bit for each rank that has left the group, and above those, a count of
-  /// the interrupts.
+  /// A `BarrierResult`, written by the barrier kernel.
+  uint64_t barrier_result;
+  /// Written by the host: a bit for each rank that has left the group, and above those bits, a count
+  /// of the interrupts.
   uint64_t events;
   /// Written by the host before `events`: a bit for each rank that left by closing.
   uint64_t closed;
@@ -277,30 +345,37 @@ struct Watch {
 /// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
 struct Fault {
   uint8_t kind;
-  /// The `Algorithm` that was running.
-  uint8_t algorithm;
+  /// The `Launch::kernel` that was running.
+  uint8_t kernel;
   /// The rank that was waited for.
   uint8_t awaited;
-  /// 0 if this rank found the fault, or else one more than the rank that did.
+  /// 0 if this rank found the fault, or else one more than the rank that found it.
   uint8_t relayed_from;
   uint32_t call;
 };
 
-/// What all the ranks' `Terms` come to. Ranks are counted from 1 here, and 0 is none.
-struct Outcome {
-  uint16_t all_listen;
-  uint16_t stopper;
-  uint16_t dissenter;
-  /// The index of a word on which `dissenter` differs.
+/// What the barrier kernel found. Ranks are counted from 1 here, and 0 means none.
+struct BarrierResult {
+  /// Whether every rank has `awaits_result`.
+  uint16_t all_await;
+  uint16_t stopping_rank;
+  uint16_t differing_rank;
+  /// The index of a word in which `differing_rank` differs.
   uint16_t word;
 };
 
-/// Where the sampler's blocks leave their candidates for the last of them.
-struct Tally {
-  /// By row, the tiles that have finished. All zero between launches.
-  uint32_t finished[MAX_BLOCKS];
-  /// By block.
-  uint64_t candidates[MAX_BLOCKS][CANDIDATES];
+/// A rank's two arrays at one peer's addresses. An array that the peer may not touch is 0.
+struct ArrayAddresses {
+  uint64_t input;
+  uint64_t output;
+};
+
+/// What the flag protocol needs to know of one peer, besides its `Outbox`.
+struct PeerScratch {
+  /// The scratch in which the peer receives from this rank, in calls of even number.
+  uint64_t scratch;
+  /// This rank's arrays, at the peer's addresses.
+  ArrayAddresses registered;
 };
 
 }  // namespace r4d

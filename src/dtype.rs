@@ -59,15 +59,15 @@ impl Dtype {
     /// The types whose sums have kernels of their own.
     pub(crate) const TUNED: [Self; 3] = [Self::Bf16, Self::Fp16, Self::Fp32];
 
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
+    pub(crate) const COUNT: usize = DTYPES.len();
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> + Clone {
         DTYPES.into_iter().map(|row| row.0)
     }
 
-    pub(crate) fn is_half(self) -> bool {
-        matches!(self, Self::Bf16 | Self::Fp16)
-    }
+    pub(crate) const HALF: [Self; 2] = [Self::Bf16, Self::Fp16];
 
-    /// Small whole numbers as a tuned type, or as `I32`.
+    /// Small whole numbers as the bytes of a tuned type, or of `I32`.
     pub(crate) fn encode(self, values: impl Iterator<Item = i32>) -> Vec<u8> {
         let bytes = |value: i32| match self {
             Self::Bf16 => half::bf16::from_f32(value as f32).to_ne_bytes().to_vec(),
@@ -90,6 +90,8 @@ impl Dtype {
 }
 
 impl Reduce {
+    pub(crate) const COUNT: usize = REDUCTIONS.len();
+
     /// The short name, such as `sum`.
     pub fn name(self) -> &'static str {
         REDUCTIONS[self as usize].1[0]

@@ -14,7 +14,7 @@ pub enum ErrorKind {
     PeerFailed,
     /// The ranks disagree on a call or a setting.
     Mismatch,
-    /// This rank's host asked to stop.
+    /// This rank's application asked to stop.
     Aborted,
     /// Device or host memory ran out.
     OutOfMemory,

@@ -8,17 +8,10 @@
 //!   interpreters, whose signal handlers run only when they get control.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{mem, ptr};
 
-use parking_lot::Mutex;
-
-use crate::error::{Attempt, Result, ensure};
-use crate::launch::watch;
-use crate::platform::abi::Watch;
-use crate::platform::set_cpu_wait_hook;
+use crate::error::{Result, ensure};
 
 /// A result other than 0 ends the wait.
 pub type Callback = unsafe extern "C" fn() -> i32;
@@ -27,7 +20,6 @@ pub type Callback = unsafe extern "C" fn() -> i32;
 pub const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 static SIGINTS: AtomicU32 = AtomicU32::new(0);
-static APPLICATIONS_HANDLER: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static CALLBACK: Cell<Option<Callback>> = const { Cell::new(None) };
@@ -35,45 +27,14 @@ thread_local! {
     static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
 
-type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
-
-extern "C" fn on_sigint(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+/// Ends the waits that are under way on the host. A signal handler may call it.
+pub fn count_sigint() {
     SIGINTS.fetch_add(1, Relaxed);
-    watch::interrupt_all();
-    // SAFETY: it was installed with the flags that this handler has, so it expects these arguments,
-    // or only the first.
-    let next = unsafe { mem::transmute::<usize, Handler>(APPLICATIONS_HANDLER.load(Relaxed)) };
-    next(signal, info, context);
-}
-
-/// Puts r4d's handler in front of the application's SIGINT handler, if it has one.
-pub fn end_waits_on_sigint() -> Result<()> {
-    static INSTALLING: Mutex<()> = Mutex::new(());
-    let _installing = INSTALLING.lock();
-    let change = |new: *const libc::sigaction, old: *mut libc::sigaction| {
-        // SAFETY: each pointer is null, or to a local.
-        match unsafe { libc::sigaction(libc::SIGINT, new, old) } {
-            0 => Ok(()),
-            _ => Err(std::io::Error::last_os_error()).attempting("handle SIGINT"),
-        }
-    };
-    // SAFETY: the struct is plain data.
-    let mut action: libc::sigaction = unsafe { mem::zeroed() };
-    change(ptr::null(), &mut action)?;
-    let (present, known) = (action.sa_sigaction, APPLICATIONS_HANDLER.load(Relaxed));
-    // A handler that came after ours may call ours, which must then not call it back.
-    if [libc::SIG_DFL, libc::SIG_IGN].contains(&present) || (known != 0 && present != known) {
-        return Ok(());
-    }
-    APPLICATIONS_HANDLER.store(present, Relaxed);
-    action.sa_sigaction = on_sigint as Handler as usize;
-    change(&action, ptr::null_mut())
 }
 
 /// # Safety
 /// The callback stays callable until this thread replaces it or ends.
 pub unsafe fn set_callback(callback: Option<Callback>) {
-    set_cpu_wait_hook(while_a_cpu_kernel_waits);
     CALLBACK.set(callback);
 }
 
@@ -92,7 +53,7 @@ pub fn is_in_callback() -> bool {
 
 /// Asks the thread's callback, unless the wait is young or the callback was asked just now. After a
 /// yes the call must fail, since the application may hold an exception that it is waiting to raise.
-fn callback_interrupts(waited: Duration) -> bool {
+pub fn callback_interrupts(waited: Duration) -> bool {
     let is_due = waited >= POLL_INTERVAL
         && LAST_ASKED.get().is_none_or(|asked| asked.elapsed() >= POLL_INTERVAL);
     let Some(callback) = CALLBACK.get().filter(|_| is_due && !is_in_callback()) else {
@@ -101,13 +62,6 @@ fn callback_interrupts(waited: Duration) -> bool {
     LAST_ASKED.set(Some(Instant::now()));
     // SAFETY: whoever set it vouches for it.
     call_back(|| unsafe { callback() }) != 0
-}
-
-extern "C" fn while_a_cpu_kernel_waits(status: *const Watch, waited_ns: u64) {
-    if callback_interrupts(Duration::from_nanos(waited_ns)) {
-        // SAFETY: it is the running kernel's own.
-        unsafe { watch::interrupt_one(status) };
-    }
 }
 
 /// The interrupts of one wait on the host.

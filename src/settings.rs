@@ -6,7 +6,7 @@ use std::time::Duration;
 use log::LevelFilter;
 
 use crate::error::{Result, ensure, error};
-use crate::platform::Platform;
+use crate::platform::{Platform, detect_gpus};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -22,7 +22,7 @@ fn named_platform() -> Result<Option<Platform>> {
         None | Some("auto" | "gpu") => Ok(None),
         Some("cuda" | "nvidia") => Ok(Some(Platform::Cuda)),
         Some("hip" | "rocm" | "amd") => Ok(Some(Platform::Hip)),
-        Some("host" | "cpu") => Ok(Some(Platform::Host)),
+        Some("host" | "cpu") => Ok(Some(Platform::Cpu)),
         Some(other) => Err(error!(
             InvalidArgument,
             "R4D_PLATFORM is {other:?}; set it to auto, cuda, hip or host"
@@ -32,12 +32,12 @@ fn named_platform() -> Result<Option<Platform>> {
 
 /// The platform of the bare entries and of `select`.
 pub fn platform() -> Result<Platform> {
-    named_platform()?.map_or_else(Platform::of_gpus, Ok)
+    named_platform()?.map_or_else(detect_gpus, Ok)
 }
 
 /// The platform of a communicator on a GPU.
 pub fn gpu_platform() -> Result<Platform> {
-    named_platform()?.filter(|&named| named != Platform::Host).map_or_else(Platform::of_gpus, Ok)
+    named_platform()?.filter(|&named| named != Platform::Cpu).map_or_else(detect_gpus, Ok)
 }
 
 fn switch(name: &str, default: bool) -> Result<bool> {
@@ -79,7 +79,7 @@ pub fn tuning() -> String {
     read("R4D_TUNING").unwrap_or_default()
 }
 
-/// The deadline of a wait, where the host has set none.
+/// The deadline of a wait, where the application has set none.
 pub fn timeout() -> Result<Duration> {
     let Some(text) = read("R4D_TIMEOUT_MS") else {
         return Ok(DEFAULT_TIMEOUT);

@@ -5,20 +5,22 @@ use std::process::Command;
 
 use rayon::prelude::*;
 
-use super::{embed, list_setting, run, setting, stem};
+use super::sources::Source;
+use super::{embed, list_setting, run, run_unless_current, setting};
 
 const ARCHITECTURES: [u32; 6] = [80, 86, 89, 90, 100, 120];
 const PTX_ARCHITECTURE: u32 = 90;
 
 /// Returns the Rust source that describes and embeds the fatbins.
-pub fn build(nvcc: Option<Nvcc>, sources: &[PathBuf], out: &Path) -> String {
+pub fn build(nvcc: Option<Nvcc>, sources: &[Source], out: &Path) -> String {
     let (mut toolkit, mut architectures, mut images) = (0, Vec::new(), Vec::new());
     if let Some(nvcc) = nvcc {
         (toolkit, architectures) = (nvcc.version(), nvcc.architectures());
         images.par_extend(sources.par_iter().map(|source| {
-            let fatbin = out.join(stem(source) + ".fatbin");
-            nvcc.compile(source, &architectures, &fatbin);
-            (stem(source), fatbin)
+            let fatbin = out.join(format!("{}.fatbin", source.name));
+            let mut command = nvcc.compiling(&source.path, &architectures, &fatbin);
+            run_unless_current(&mut command, &format!("{toolkit} {}", source.digest), &fatbin);
+            (source.name.clone(), fatbin)
         }));
     }
     // In this section, cuobjdump and the profilers find the code.
@@ -77,20 +79,22 @@ impl Nvcc {
         chosen.iter().map(parse).collect()
     }
 
-    fn compile(&self, source: &Path, architectures: &[u32], fatbin: &Path) {
+    fn compiling(&self, source: &Path, architectures: &[u32], fatbin: &Path) -> Command {
         // The source differs only in whether it has Hopper's instructions, so it is parsed twice.
         let base = |sm: u32| if sm < PTX_ARCHITECTURE { 80 } else { PTX_ARCHITECTURE };
         let cubins = architectures
             .iter()
             .map(|&sm| format!("-gencode=arch=compute_{},code=sm_{sm}", base(sm)));
         let ptx = format!("-gencode=arch=compute_{0},code=compute_{0}", PTX_ARCHITECTURE);
-        run(Command::new(&self.0)
+        let mut command = Command::new(&self.0);
+        command
             .args(["--fatbin", "-std=c++17", "-O3", "--fmad=false", "-Ikernels"])
             .args(["-Xfatbin", "-compress-all"])
             .args(cubins)
             .arg(ptx)
             .arg(source)
             .arg("-o")
-            .arg(fatbin));
+            .arg(fatbin);
+        command
     }
 }

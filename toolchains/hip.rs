@@ -5,26 +5,28 @@ use std::process::Command;
 
 use rayon::prelude::*;
 
-use super::{embed, list_setting, run, setting, stem};
+use super::sources::Source;
+use super::{embed, list_setting, run, run_unless_current, setting};
 
 const TARGETS: [&str; 5] = ["gfx1201", "gfx1200", "gfx1100", "gfx942", "gfx90a"];
 /// The families whose memory model `kernels/platform/hip.h` follows.
 const FAMILIES: [&str; 5] = ["gfx120", "gfx11", "gfx95", "gfx94", "gfx90a"];
 
 /// Returns the Rust source that describes and embeds the code objects.
-pub fn build(clang: Option<Clang>, sources: &[PathBuf], out: &Path) -> String {
+pub fn build(clang: Option<Clang>, sources: &[Source], out: &Path) -> String {
     let (mut compiler, mut targets, mut images) = (None, Vec::new(), Vec::new());
     if let Some(clang) = clang {
-        let sources = sources.iter().filter(|source| !stem(source).contains("multimem"));
+        let version = run(Command::new(&clang.program).arg("--version"));
+        let sources = sources.iter().filter(|source| source.is_for_amd);
         let jobs: Vec<_> =
             sources.flat_map(|source| clang.targets.iter().map(move |to| (source, to))).collect();
         images.par_extend(jobs.par_iter().map(|(source, target)| {
-            let name = format!("{}.{target}", stem(source));
+            let name = format!("{}.{target}", source.name);
             let object = out.join(format!("{name}.hsaco"));
-            run(&mut clang.compiling(source, target, &object));
+            let mut command = clang.compiling(&source.path, target, &object);
+            run_unless_current(&mut command, &format!("{version} {}", source.digest), &object);
             (name, object)
         }));
-        let version = run(Command::new(&clang.program).arg("--version"));
         (compiler, targets) = (version.lines().next().map(String::from), clang.targets);
     }
     let images = embed(".r4d_hip", &images);

@@ -1,8 +1,9 @@
 //! The compilers that `build.rs` drives, and what they share.
 
+pub mod cpu;
 pub mod cuda;
 pub mod hip;
-pub mod host;
+pub mod sources;
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -20,8 +21,16 @@ pub fn list_setting(name: &str) -> Option<Vec<String>> {
     Some(words.map(String::from).collect())
 }
 
-fn stem(source: &Path) -> String {
-    source.file_stem().expect("a file").display().to_string()
+/// Runs a compiler, unless `product` has already come from the same command and `inputs`.
+fn run_unless_current(command: &mut Command, inputs: &str, product: &Path) {
+    let (record, recipe) =
+        (format!("{}.recipe", product.display()), format!("{command:?} {inputs}"));
+    if product.exists() && fs::read_to_string(&record).is_ok_and(|recorded| recorded == recipe) {
+        return;
+    }
+    fs::write(&record, "").expect("OUT_DIR is writable");
+    run(command);
+    fs::write(&record, recipe).expect("OUT_DIR is writable");
 }
 
 /// Gives what the command prints. Its complaints become warnings, or end the build if it fails.

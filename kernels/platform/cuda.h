@@ -28,19 +28,19 @@ R4D_FN u32 blocks() { return gridDim.x; }
 R4D_FN void sync_block() { __syncthreads(); }
 R4D_FN bool any_in_block(bool mine) { return __syncthreads_or(mine); }
 
-// A team is `kLanes` neighbouring threads, and a block has whole teams. `swap_lanes` gives the
-// `value` of the thread whose number differs by `mask`; the whole team must call it together.
-constexpr u32 kLanes = 32;
-R4D_FN u32 swap_lanes(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
+// A block has whole warps. `shuffle_xor` gives the `value` of the lane whose number differs from
+// this lane's by `mask`. The whole warp must call it together.
+constexpr u32 kWarpSize = 32;
+R4D_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
-// A launch may start before its predecessor in the stream has ended, and must touch no memory
-// until `await_predecessor` returns. `admit_successor` lets the next launch start likewise.
-R4D_FN void await_predecessor() {
+// Programmatic dependent launch (PDL). A kernel may start before its predecessor in the stream has
+// ended, and must touch no memory until `pdl_wait` returns. `pdl_trigger` lets the next one start.
+R4D_FN void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
-R4D_FN void admit_successor() {
+R4D_FN void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -78,11 +78,13 @@ R4D_FN void fence_and_store(u64* to, u64 value) {
   fence();
   store_relaxed(to, value);
 }
-// Two releases that vouch for less, and so need no fence. They rest on the hardware, not on PTX's
-// memory model, as the first and last barriers of vLLM's all-reduce do.
-// - What earlier launches wrote is in this GPU's L2 cache, through which its peers read.
-// - The block's loads before its last barrier have returned their values, if it stored something
-//   that came of each. No later write can change those, and no later load can precede them.
+// Two weaker releases, which need no fence. They rest on the hardware and not on PTX's memory model,
+// as the first and last barriers of vLLM's all-reduce do.
+// - `store_after_launches` releases what earlier launches wrote. That data is in this GPU's L2
+//   cache, through which its peers read.
+// - `store_after_loads` follows the loads that the block made before its last barrier. Those loads
+//   have returned their values, if the block stored something that depends on each. No later write
+//   can change those values, and no later load can precede them.
 R4D_FN void store_after_launches(u64* to, u64 value) { store_relaxed(to, value); }
 R4D_FN void store_after_loads(u64* to, u64 value) { store_relaxed(to, value); }
 R4D_FN u8 load_relaxed(const u8* from) {
@@ -117,14 +119,14 @@ R4D_FN void store_relaxed(Pack* to, Pack pack) {
 R4D_FN Pack load_payload(const Pack* from) { return load_relaxed(from); }
 R4D_FN void store_payload(Pack* to, Pack pack) { store_relaxed(to, pack); }
 
-// Likewise for payload that this kernel will not touch again, and that should leave the cache
+// Payload of that kind which this kernel will not touch again, and which should leave the cache
 // first.
 R4D_FN u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
-R4D_FN Pack load_passing(const Pack* from) {
+R4D_FN Pack load_streaming(const Pack* from) {
   Pack pack;
   asm volatile("ld.relaxed.sys.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
@@ -132,7 +134,7 @@ R4D_FN Pack load_passing(const Pack* from) {
                : "memory");
   return pack;
 }
-R4D_FN void store_passing(Pack* to, Pack pack) {
+R4D_FN void store_streaming(Pack* to, Pack pack) {
   asm volatile("st.relaxed.sys.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to),
                "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]),
                "l"(evict_first())
@@ -140,7 +142,7 @@ R4D_FN void store_passing(Pack* to, Pack pack) {
 }
 
 // Drops an aligned line of this rank's own memory from the cache, unwritten. To the memory model
-// that is a plain store of rubbish, which a fence orders like any other.
+// that is a plain store of arbitrary bytes, which a fence orders like any other.
 #define R4D_HAS_DISCARD 1
 constexpr u32 kLineBytes = 128;
 R4D_FN void discard_line(u64 address) {
@@ -157,13 +159,13 @@ R4D_FN bool claim(u64* word, u64 value) {
 R4D_FN u32 add_local(u32* word, u32 amount) {
   __builtin_assume(__isGlobal(word));
   // `threadIdx.y` is 0. Were the address plainly the same in all lanes, the compiler would add for
-  // the whole warp, and wait for the answer at once in order to hand it round.
+  // the whole warp, and wait for the result at once in order to give it to every lane.
   return atomicAdd(word + threadIdx.y, amount);
 }
 R4D_FN void fence_local() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// Waiting: what to do after a failed poll, and how many polls go between looks at the clock.
-constexpr u32 kPollsPerLook = 128;
+// Waiting: what to do after a failed poll, and how many polls come between two reads of the clock.
+constexpr u32 kPollsPerCheck = 128;
 R4D_FN void relax(u32) {}
 R4D_FN u64 clock_ns() {
   u64 now;

@@ -61,30 +61,30 @@ R4D_FN void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// A wave is one team or two. The lanes of a wave move in step, so none may wait for another.
-constexpr u32 kLanes = 32;
-R4D_FN u32 swap_lanes(u32 value, u32 mask) {
+// A wavefront holds one or two warps of 32. Its lanes move in step, so none may wait for another.
+constexpr u32 kWarpSize = 32;
+R4D_FN u32 shuffle_xor(u32 value, u32 mask) {
   const u32 lane = __builtin_amdgcn_mbcnt_hi(~0u, __builtin_amdgcn_mbcnt_lo(~0u, 0));
   return __builtin_amdgcn_ds_bpermute((lane ^ mask) * 4, value);
 }
 
 R4D_FN bool any_in_wave(bool mine) { return __builtin_amdgcn_ballot_w64(mine) != 0; }
 R4D_FN bool any_in_block(bool mine) {
-  static_assert(MAX_THREADS <= kLanes * kLanes, "one team reads all the votes");
-  R4D_SHARED u32 votes[kLanes];
-  const u32 lane = thread() % kLanes, vote = any_in_wave(mine);
-  if (lane == 0) votes[thread() / kLanes] = vote;
+  static_assert(MAX_THREADS <= kWarpSize * kWarpSize, "one warp reads all the votes");
+  R4D_SHARED u32 votes[kWarpSize];
+  const u32 lane = thread() % kWarpSize, vote = any_in_wave(mine);
+  if (lane == 0) votes[thread() / kWarpSize] = vote;
   sync_block();
-  const bool any = any_in_wave(lane * kLanes < threads() && votes[lane]);
+  const bool any = any_in_wave(lane * kWarpSize < threads() && votes[lane]);
   sync_block();
   return any;
 }
 
-// Launches never overlap. But HIP orders them only at the scope of one GPU, where sync/round.h
-// counts on the system's. What it needs holds even so: every store that clears a stage or a mailbox
-// has system scope itself, so it is in memory when its kernel has ended.
-R4D_FN void await_predecessor() {}
-R4D_FN void admit_successor() {}
+// Launches never overlap. But HIP orders them only at the scope of one GPU, and sync/round.h counts
+// on system scope. Its argument holds even so: every store that clears a Lamport buffer or a flag
+// has system scope itself, so that store is in memory when its kernel has ended.
+R4D_FN void pdl_wait() {}
+R4D_FN void pdl_trigger() {}
 
 // Without the address space, an access would also have to allow for shared memory and scratch.
 template <class T>
@@ -157,8 +157,8 @@ R4D_FN void store_relaxed(Pack* to, Pack pack) {
 // The acquire has emptied the caches, and plain loads, unlike volatile ones, can overlap.
 R4D_FN Pack load_payload(const Pack* from) { return load_local(from); }
 R4D_FN void store_payload(Pack* to, Pack pack) { store_relaxed(to, pack); }
-R4D_FN Pack load_passing(const Pack* from) { return load_payload(from); }
-R4D_FN void store_passing(Pack* to, Pack pack) { store_payload(to, pack); }
+R4D_FN Pack load_streaming(const Pack* from) { return load_payload(from); }
+R4D_FN void store_streaming(Pack* to, Pack pack) { store_payload(to, pack); }
 
 R4D_FN bool claim(u64* word, u64 value) {
   u64 zero = 0;
@@ -175,7 +175,7 @@ R4D_FN void fence_local() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
 }
 
-constexpr u32 kPollsPerLook = 128;
+constexpr u32 kPollsPerCheck = 128;
 R4D_FN void relax(u32) { __builtin_amdgcn_s_sleep(1); }
 // The counter's rate differs between cards, so the host passes the nanoseconds in 1024 ticks.
 R4D_FN u64 clock_ns() {

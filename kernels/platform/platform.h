@@ -9,13 +9,16 @@
 // Keeps the code that a condition guards out of the usual path.
 #define R4D_RARELY(condition) __builtin_expect(bool(condition), false)
 
+// A kernel file that has this line is left out of the build for AMD.
+#define R4D_NOT_FOR_AMD
+
 namespace r4d {
 
 using u8 = uint8_t;
 using u32 = uint32_t;
 using u64 = uint64_t;
 
-// What a thread moves at once. Only each of its two 8-byte halves arrives whole.
+// The 16-byte vector that a thread moves at once. A link may deliver its two halves separately.
 struct alignas(16) Pack {
   u32 word[4];
 };
@@ -30,12 +33,12 @@ struct Floats {
 
 }  // namespace r4d
 
-#if defined(R4D_TEST_PLATFORM)
-#include R4D_TEST_PLATFORM
+#if defined(R4D_OTHER_PLATFORM)
+#include R4D_OTHER_PLATFORM
 #elif defined(__HIP__)
 #include "platform/hip.h"
 #elif defined(__CUDACC__)
 #include "platform/cuda.h"
 #else
-#include "platform/host.h"
+#include "platform/cpu.h"
 #endif

@@ -1,171 +1,187 @@
-// The Lamport protocol: the receiver polls the payload itself, so a message costs one trip.
+// The Lamport protocol, r4d's counterpart of NCCL's LL. The receiver polls the payload itself, so a
+// message takes one trip over the link, and no flag travels with it.
 //
-// A stage holds zero where nothing has arrived. Each 8-byte half of a pack proves its own arrival
-// by not being zero, so a pack may tear between its halves. No fence is needed, because no access
-// vouches for another. The thread that reads a pack clears it, and round.h shows why the sender
-// cannot write there again before that.
+// Arrival. A Lamport buffer holds zero where nothing has arrived. Each 8-byte half of a pack proves
+// its own arrival by not being zero, so a link may split a 16-byte store between its halves. No
+// fence is needed, because no access stands as proof of another.
 //
-// Halves travel XORed with a constant that real data all but never holds. The two values that this
-// turns into 0 and 1 both travel as 1, and a note byte behind the stage says which it was. The note
-// too is zero until it arrives, and is cleared by its reader. So every payload keeps its bits.
+// Reuse. The thread that reads a pack clears it. round.h shows why the sender cannot write there
+// again before that.
+//
+// Escapes. A half that is zero must still get through. So each half travels XORed with a constant
+// that real data almost never holds. The two values that the XOR turns into 0 and 1 are reserved:
+// both travel as 1, and an escape byte behind the buffer says which of the two it was. The escape
+// byte too is zero until it arrives, and its reader clears it. So every payload keeps its bits.
 #pragma once
 
-#include "span.h"
+#include "core/span.h"
 #include "sync/multicast.h"
 #include "sync/round.h"
 
 namespace r4d {
 
-// A multicast store lands at the same place on every rank, the sender included. So with
-// `kMulticast` there is a lane for every rank, and a rank receives from itself too.
+// A rank has a buffer for each sender. Usually the senders are its peers, numbered by peer index. A
+// multicast store lands at the same place on every rank, the sender included. So with `kMulticast`
+// the senders are all the ranks, numbered by rank.
 template <u32 kWorld, bool kMulticast = false>
 class Lamport {
  public:
-  // How many lanes a thread polls at once.
+  // How many senders a thread polls at once.
   static constexpr u32 kBatch = kWorld == kAnyWorld ? 4 : kWorld - !kMulticast;
 
   R4D_FN explicit Lamport(Round<kWorld>& round) : round_(round) {
     if (kMulticast) multicast().fence();
   }
 
-  // Sends `packs[k]` to the peer in lane `first + k`, as its pack `i` from this rank.
+  // Sends `packs[k]` to the peer with index `first + k`, as pack `i` from this rank.
   R4D_FN void send_batch(u32 first, u32 i, const Pack* packs) const {
     if (round_.failed()) return;
-    bool needs_notes = false;
-    in_batch(first, [&](u32 k, u32 lane) {
-      store_relaxed(stage_at(lane) + i, encoded(packs[k]));
-      needs_notes |= has_reserved(masked(packs[k]));
+    bool needs_escapes = false;
+    in_batch(first, [&](u32 k, u32 index) {
+      store_relaxed(send_buffer(index) + i, encoded(packs[k]));
+      needs_escapes |= has_reserved(masked(packs[k]));
     });
-    if (!R4D_RARELY(needs_notes)) return;
-    in_batch(first, [&](u32 k, u32 lane) { send_notes(stage_at(lane), i, packs[k]); });
+    if (!R4D_RARELY(needs_escapes)) return;
+    in_batch(first, [&](u32 k, u32 index) { send_escapes(send_buffer(index), i, packs[k]); });
   }
 
+  // Sends `pack` to every peer, as pack `i` from this rank.
   R4D_FN void send_to_all(u32 i, Pack pack) const {
     if (round_.failed()) return;
     if (kMulticast) {
-      multicast().store_halves(reinterpret_cast<u64>(stage_at(round_.rank()) + i), encoded(pack));
+      const u64 place = reinterpret_cast<u64>(send_buffer(round_.rank()) + i);
+      multicast().store_halves(place, encoded(pack));
     } else {
-      round_.each_lane([&](u32 lane) { store_relaxed(stage_at(lane) + i, encoded(pack)); });
+      round_.each_peer([&](u32 index) { store_relaxed(send_buffer(index) + i, encoded(pack)); });
     }
     if (!R4D_RARELY(has_reserved(masked(pack)))) return;
     // There is no multicast store of a byte.
     R4D_ROLLED
-    for (u32 lane = 0; lane < lanes(); ++lane) send_notes(stage_at(lane), i, pack);
+    for (u32 index = 0; index < senders(); ++index) send_escapes(send_buffer(index), i, pack);
   }
 
-  // Waits for pack `i` of every sender, and calls `take(sender, pack)` in rank order. After a fault
-  // it returns false, and what `take` got is worthless.
+  // Waits for pack `i` of every sender, and calls `take(rank, pack)` for each in rank order. After a
+  // fault it returns false, and the packs that `take` got are worthless.
   template <class Take>
   R4D_FN bool receive(u32 i, Take take) {
-    return receive_lanes(i, [&](u32 lane, Pack pack) { take(sender_in(lane), pack); });
+    return receive_by_index(i, [&](u32 index, Pack pack) { take(rank_of_sender(index), pack); });
   }
 
-  // Likewise, with the sender's lane in place of its rank.
-  template <class Take>
-  R4D_FN bool receive_lanes(u32 i, Take take) {
-    R4D_ROLLED
-    for (u32 first = 0; first < lanes(); first += kBatch) {
-      Pack got[kBatch];
-      if (!round_.wait([&] { return glance(first, i, got); }, [&] { return look(first, i, got); }))
-        return false;
-      // Any sooner, and waiting successors could fill a GPU on which a peer has yet to start.
-      if (first + kBatch >= lanes()) admit_successor();
-      in_batch(first, [&](u32 k, u32 lane) {
-        take(lane, masked(got[k]));
-        store_relaxed(stage_in(lane) + i, Pack{});
-      });
-    }
-    greeted_ = true;
-    return !round_.failed();
-  }
-
-  // Pack `i` of every rank, with `mine` in this rank's place, reduced; or poison.
+  // The reduction of pack `i` of every rank, where `mine` is this rank's. After a fault, poison.
   template <class Reducer>
   R4D_FN Pack reduce(u32 i, Pack mine) {
     const Launch& launch = round_.launch;
     Reducer total;
-    // From this rank's place on, each pack is held back by one turn. The first two commute.
-    const bool arrived = receive_lanes(i, [&](u32 lane, Pack pack) {
-      const bool holds = lane > 0 && lane >= round_.rank();
-      const Pack held = mine;
-      total.add(launch, holds ? held : pack);
-      mine = holds ? pack : held;
+    // The order must be that of the ranks. So `mine` is added at this rank's position, and each
+    // later pack one turn late. Rank 0 need not go first, since the first two operands commute.
+    const bool arrived = receive_by_index(i, [&](u32 index, Pack pack) {
+      const bool is_delayed = index > 0 && index >= round_.rank();
+      const Pack delayed = mine;
+      total.add(launch, is_delayed ? delayed : pack);
+      mine = is_delayed ? pack : delayed;
     });
     if (!arrived) return poison();
     total.add(launch, mine);
     return total.result(launch);
   }
 
-  // Calls `visit(k, first + k)` for each lane of the batch that begins at `first`.
+ private:
+  // `receive`, with the sender's index in place of its rank.
+  template <class Take>
+  R4D_FN bool receive_by_index(u32 i, Take take) {
+    R4D_ROLLED
+    for (u32 first = 0; first < senders(); first += kBatch) {
+      Pack got[kBatch];
+      const bool arrived = round_.wait([&] { return poll(first, i, got); },
+                                       [&] { return find_missing(first, i, got); });
+      if (!arrived) return false;
+      // With an earlier trigger, waiting successors could fill a GPU on which a peer has yet to
+      // start.
+      if (first + kBatch >= senders()) pdl_trigger();
+      in_batch(first, [&](u32 k, u32 index) {
+        take(index, masked(got[k]));
+        store_relaxed(receive_buffer(index) + i, Pack{});
+      });
+    }
+    has_headers_ = true;
+    return !round_.failed();
+  }
+
+  // Calls `visit(k, first + k)` for each sender of the batch that begins at `first`.
   template <class Visit>
   R4D_FN void in_batch(u32 first, Visit visit) const {
     R4D_UNROLL
     for (u32 k = 0; k < kBatch; ++k) {
-      if (kWorld != kAnyWorld || first + k < lanes()) visit(k, first + k);
+      if (kWorld != kAnyWorld || first + k < senders()) visit(k, first + k);
     }
   }
 
- private:
-  R4D_FN bool is_greeted(u32 lane) const {
-    if (greeted_ || (kMulticast && lane == round_.rank())) return true;
-    return round_.greeted_in(kMulticast ? round_.peer(lane).lane : lane);
+  R4D_FN bool has_header_from(u32 index) const {
+    if (has_headers_ || (kMulticast && index == round_.rank())) return true;
+    return round_.has_header_from(kMulticast ? round_.peer(index).index : index);
   }
 
-  // Loads a batch, and says whether it has all arrived and needs no notes.
-  R4D_FN bool glance(u32 first, u32 i, Pack* got) {
+  // The fast path. It loads a batch, and says whether all of it has arrived and none is escaped.
+  R4D_FN bool poll(u32 first, u32 i, Pack* got) {
     bool is_plain = true;
     if (kMulticast) multicast().fence();
     R4D_UNROLL
     for (u32 k = 0; k < kBatch; ++k) got[k] = {};
-    in_batch(first, [&](u32 k, u32 lane) {
-      got[k] = load_relaxed(stage_in(lane) + i);
-      if (kWorld == kAnyWorld) is_plain &= is_greeted(lane);
+    in_batch(first, [&](u32 k, u32 index) {
+      got[k] = load_relaxed(receive_buffer(index) + i);
+      if (kWorld == kAnyWorld) is_plain &= has_header_from(index);
     });
     if constexpr (kWorld != kAnyWorld) {
-      greeted_ = greeted_ || round_.greeted_by_all();
-      is_plain &= greeted_;
+      has_headers_ = has_headers_ || round_.has_all_headers();
+      is_plain &= has_headers_;
     }
     in_batch(first, [&](u32 k, u32) { is_plain &= !has_reserved(got[k]); });
     return is_plain;
   }
 
-  // Gives a sender of the batch whose pack or notes are still awaited. Or else it completes `got`
-  // from the notes, clears those, and gives `kNobody`.
-  R4D_FN u32 look(u32 first, u32 i, Pack* got) const {
+  // The slow path. It gives a rank of the batch whose pack or escape bytes are still missing. If
+  // there is none, it completes `got` from the escape bytes, clears those, and gives `kNobody`.
+  R4D_FN u32 find_missing(u32 first, u32 i, Pack* got) const {
     if (kMulticast) multicast().fence();
+    // A bit for each half of each sender's pack, set where the escaped value is 1.
     u32 odd_halves = 0;
+    static_assert(2 * MAX_RANKS <= 8 * sizeof odd_halves);
     R4D_ROLLED
-    for (u32 lane = first; lane < least(first + kBatch, lanes()); ++lane) {
-      const Pack pack = load_relaxed(stage_in(lane) + i);
-      bool is_complete = is_greeted(lane) & has_arrived(pack);
+    for (u32 index = first; index < least(first + kBatch, senders()); ++index) {
+      const Pack pack = load_relaxed(receive_buffer(index) + i);
+      bool is_complete = has_header_from(index) & has_arrived(pack);
       each_reserved(pack, [&](u32 half) {
-        const u8 says = load_relaxed(note(stage_in(lane), i, half));
-        is_complete &= says != 0;
-        odd_halves |= says / 2u << (2 * lane + half);
+        const u8 escape = load_relaxed(escape_byte(receive_buffer(index), i, half));
+        is_complete &= escape != 0;
+        odd_halves |= escape / 2u << (2 * index + half);
       });
-      if (!is_complete) return sender_in(lane);
+      if (!is_complete) return rank_of_sender(index);
     }
-    in_batch(first, [&](u32 k, u32 lane) {
-      got[k] = load_relaxed(stage_in(lane) + i);
+    in_batch(first, [&](u32 k, u32 index) {
+      got[k] = load_relaxed(receive_buffer(index) + i);
       each_reserved(got[k], [&](u32 half) {
-        got[k].word[2 * half] = odd_halves >> (2 * lane + half) & 1;
-        store_relaxed(note(stage_in(lane), i, half), u8{0});
+        got[k].word[2 * half] = odd_halves >> (2 * index + half) & 1;
+        store_relaxed(escape_byte(receive_buffer(index), i, half), u8{0});
       });
     });
     return kNobody;
   }
 
-  R4D_FN void send_notes(Pack* stage, u32 i, Pack pack) const {
+  // An escape byte is one more than the reserved value for which it stands.
+  R4D_FN void send_escapes(Pack* buffer, u32 i, Pack pack) const {
     pack = masked(pack);
-    each_reserved(
-        pack, [&](u32 half) { store_relaxed(note(stage, i, half), u8(pack.word[2 * half] + 1)); });
+    each_reserved(pack, [&](u32 half) {
+      store_relaxed(escape_byte(buffer, i, half), u8(pack.word[2 * half] + 1));
+    });
   }
 
   static R4D_FN Pack masked(Pack pack) {
-    // Signalling or oddly marked NaNs in every float type. tests/support/reference.py has these too.
+    // These are signalling or oddly marked NaNs in every float type. tests/support/reference.py has
+    // them too.
     constexpr u32 kLow = 0xffb57fa3, kHigh = 0xfff67f9d;
     return {{pack.word[0] ^ kLow, pack.word[1] ^ kHigh, pack.word[2] ^ kLow, pack.word[3] ^ kHigh}};
   }
+  // Whether a half is 0 or 1.
   static R4D_FN bool is_reserved(Pack pack, u32 half) {
     return ((pack.word[2 * half] & ~1u) | pack.word[2 * half + 1]) == 0;
   }
@@ -187,26 +203,31 @@ class Lamport {
   }
 
   R4D_FN Multicast multicast() const { return Multicast(round_.launch); }
-  R4D_FN u32 lanes() const { return kMulticast ? round_.world() : round_.peers(); }
-  R4D_FN u32 sender_in(u32 lane) const { return kMulticast ? lane : round_.peer_in(lane).rank; }
-  // Stage `n` of those that begin at `first`, counting only this call's.
-  R4D_FN Pack* stage(u64 first, u32 n) const {
-    const u32 payload = round_.launch.stage_bytes, stride = payload + payload / u32{BYTES_PER_NOTE};
+  R4D_FN u32 senders() const { return kMulticast ? round_.world() : round_.peers(); }
+  R4D_FN u32 rank_of_sender(u32 index) const {
+    return kMulticast ? index : round_.peer_at_index(index).rank;
+  }
+  // This call's copy of buffer `n`, of the buffers that begin at `first`.
+  R4D_FN Pack* buffer(u64 first, u32 n) const {
+    const u32 payload = round_.launch.lamport_bytes;
+    const u32 stride = payload + payload / u32{BYTES_PER_ESCAPE};
     return reinterpret_cast<Pack*>(first + (n * 2 + round_.parity()) * stride);
   }
-  R4D_FN Pack* stage_in(u32 lane) const {
-    return stage(reinterpret_cast<u64>(round_.control() + 1), lane);
+  R4D_FN Pack* receive_buffer(u32 index) const {
+    return buffer(reinterpret_cast<u64>(round_.control() + 1), index);
   }
-  R4D_FN Pack* stage_at(u32 lane) const {
-    return kMulticast ? stage(control_at(round_.launch, lane) + sizeof(Control), round_.rank())
-                      : stage(round_.launch.outboxes[lane].stage, 0);
+  // The buffer in which another rank receives from this one.
+  R4D_FN Pack* send_buffer(u32 index) const {
+    const Launch& launch = round_.launch;
+    return kMulticast ? buffer(control_of_rank(launch, index) + sizeof(Control), round_.rank())
+                      : buffer(outbox_for<kWorld>(launch, index).lamport_buffer, 0);
   }
-  R4D_FN u8* note(Pack* stage, u32 i, u32 half) const {
-    return reinterpret_cast<u8*>(stage) + round_.launch.stage_bytes + 2 * i + half;
+  R4D_FN u8* escape_byte(Pack* buffer, u32 i, u32 half) const {
+    return reinterpret_cast<u8*>(buffer) + round_.launch.lamport_bytes + 2 * i + half;
   }
 
   Round<kWorld>& round_;
-  bool greeted_ = false;
+  bool has_headers_ = false;
 };
 
 }  // namespace r4d

@@ -1,12 +1,12 @@
-// Reaches one place in every rank's workspace at once: through the switch where there is one, and
-// otherwise in a loop, so that the kernels above also run where multimem instructions cannot.
+// Reaches one place in every rank's workspace at once: through NVSwitch (NVLS) if there is one, and
+// otherwise in a loop, so that the multimem kernels also run where multimem instructions cannot.
 //
 // A place is named by this rank's ordinary address of it. `fence` must stand between an access
 // here and an ordinary access to the same place, in either order.
 #pragma once
 
-#include "sum.h"
-#include "sync/fault.h"
+#include "core/sum.h"
+#include "sync/peers.h"
 
 namespace r4d {
 
@@ -25,7 +25,7 @@ class Multicast {
     return total.result(launch_);
   }
 
-  // For payload that a flag will vouch for.
+  // For payload that a flag will follow.
   R4D_FN void store(u64 place, Pack pack) const {
 #if R4D_HAS_MULTIMEM
     if (launch_.multicast) return multimem_store(shared(place), pack);
@@ -57,7 +57,7 @@ class Multicast {
   R4D_FN void each_copy(u64 place, Visit visit) const {
     R4D_ROLLED
     for (u32 rank = 0; rank < launch_.world; ++rank) {
-      visit(reinterpret_cast<Pack*>(control_at(launch_, rank) + (place - launch_.control)));
+      visit(reinterpret_cast<Pack*>(control_of_rank(launch_, rank) + (place - launch_.control)));
     }
   }
 

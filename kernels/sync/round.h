@@ -1,112 +1,109 @@
-// One launch's share of the state that outlives it: the call number and the sticky error.
+// A round is one launch on every rank. This file has the state that carries over from round to
+// round: the call number and the sticky error.
 //
-// Everything in which a rank receives exists twice, and a launch uses the copy of its call number's
-// parity. Two copies are enough, because in every launch every rank waits for every peer's
-// greeting. A peer writes this copy again in call n + 2. It has then finished call n + 1, so it has
-// had our greeting for n + 1, which we sent only after our launch n had ended, with all its reads
-// and all its clearing and discarding done.
+// Call headers. Each launch first sends every peer a header: the call's signature (length, kernel,
+// dtype and reduction) and the low bits of the call number. A rank uses nothing from a peer until
+// that peer's header equals its own.
 //
-// Greetings need no fence of their own: see `store_after_launches` in platform/cuda.h, and
-// `await_predecessor` in platform/hip.h.
+// Double buffering. All receive buffers exist in two copies, and call n uses copy `n % 2`. Two
+// copies are enough, because in every launch every rank waits for every peer's header:
+//   1. A peer next writes to our copy `n % 2` in its call n + 2.
+//   2. By then it has finished call n + 1, so it has received our header for n + 1.
+//   3. We sent that header only after our launch n had ended, with all its reads, clears and
+//      discards done.
 //
-// Call numbers may wrap. Only the greetings hold them, and those are rewritten in every launch, so
-// none is ever more than two calls old. Stages and mailboxes hold zero when they are not in use.
+// Headers need no fence of their own: see `store_after_launches` in platform/cuda.h, and `pdl_wait`
+// in platform/hip.h.
 //
-// All this holds only if a rank's launches follow one another. So the first block of a launch adds
-// the block count to a word, from which each block takes one as it ends. Blocks that end sooner can
-// make the word negative, but a first block that finds it positive has met another launch. The
-// check is not airtight, since such early blocks hide as many of the other launch's.
+// Wrapping. Call numbers may wrap. Only the headers hold them, and every launch rewrites those, so
+// no header is ever more than two calls old. Lamport buffers and channel flags hold zero when they
+// are not in use.
+//
+// Overlap. All this holds only if a rank's launches run one after another. To check that, the first
+// block of a launch adds the block count to `Counters::unfinished`, and each block subtracts one as
+// it ends. Blocks that end before the addition make the word negative. A first block that finds the
+// word positive has met another launch. The check can miss an overlap, since each such early block
+// hides one block of the other launch.
 #pragma once
 
 #include "sync/wait.h"
 
 namespace r4d {
 
-// As `kWorld`: the rank count is the launch's, not known to the compiler.
-constexpr u32 kAnyWorld = 0;
-template <u32 kWorld>
-R4D_FN u32 world_of(const Launch& launch) {
-  return kWorld == kAnyWorld ? launch.world : kWorld;
-}
-
-// Another rank, and the lane in which this one receives from it.
-struct Peer {
-  u32 lane, rank;
-  R4D_FN operator u32() const { return rank; }
-};
-
-// Each thread has its own. Threads learn of a fault at different times, so a barrier must never
-// depend on `failed()`.
+// Each thread has its own `Round`. Threads learn of a fault at different times, so whether a thread
+// reaches a block-wide barrier must never depend on `failed()`.
 template <u32 kWorld>
 class Round {
  public:
-  // Greets the peers with the call's number and signature. Follows `await_predecessor`.
+  // Sends the call header to every peer. It must follow `pdl_wait`.
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
-    // The last threads have the least else to do. Nothing waits for the answer until `check_start`.
+    // The last threads have the least else to do. Nothing waits for the result until `check_start`.
     if (block() == 0 && thread() == threads() - 1) others_ = add_local(unfinished(), blocks());
-    call_ = load_local(seq() + block()) + 1;
-    fault_ = load_at_start(&control()->fault), notice_ = load_at_start(&control()->notice);
-    failed_ = fault_ | notice_;
-    share_lanes(threads() - 1 - thread(), [&](u32 lane) {
-      u64* even = reinterpret_cast<u64*>(launch.outboxes[lane].greeting);
-      if ((block() == 0) & !failed_) store_relaxed(even + parity() * MAX_RANKS, greeting());
+    call_ = load_local(counters()->calls + block()) + 1;
+    abort_flag_at_start_ = load_at_start(&control()->abort_flag);
+    failed_ = abort_flag_at_start_;
+    split_peers(threads() - 1 - thread(), [&](u32 index) {
+      u64* even = reinterpret_cast<u64*>(outbox_for<kWorld>(launch, index).header);
+      if ((block() == 0) & !failed_) store_relaxed(even + parity() * MAX_RANKS, header());
     });
   }
 
-  // Reports what the first loads found. Every thread comes here before it waits for anything.
+  // Reports what the constructor's loads found. Every thread must call it before it waits.
   R4D_FN void check_start() {
     if (!R4D_RARELY(failed_ | (int32_t(others_) > 0))) return;
-    if (!fault_) heed(notice_);
+    fail_if_set(abort_flag_at_start_);
     if (int32_t(others_) > 0) fail(FAULT_OVERLAP, rank());
   }
 
-  // Counts the call. It follows the block's last access to the group's memory, and every thread
-  // must come here, once. A block reads only its own copy of the number, and also advances the
-  // copies of blocks that this launch lacks. So all copies stay equal whatever the block count.
+  // Counts the call. Every thread must call it once, after the block's last access to the
+  // workspace. A block reads only its own copy of the call number. It also advances the copies of
+  // the blocks that this launch lacks, so all copies stay equal whatever the block count.
   R4D_FN void finish() const {
     sync_block();
     R4D_ROLLED
     for (u32 i = block() + thread() * blocks(); i < MAX_BLOCKS; i += threads() * blocks()) {
-      store_local(seq() + i, call_);
+      store_local(counters()->calls + i, call_);
     }
     if (thread() == 0) add_local(unfinished(), ~0u);
   }
 
   // `wait_for`, unless this thread has failed already.
-  template <class Glance, class Look>
-  R4D_FN bool wait(Glance glance, Look look) {
-    return !(failed_ = failed_ || !wait_for(launch, call_, glance, look));
+  template <class Poll, class FindMissing>
+  R4D_FN bool wait(Poll poll, FindMissing find_missing) {
+    return !(failed_ = failed_ || !wait_for(launch, call_, poll, find_missing));
   }
-  template <class Glance>
-  R4D_FN bool wait_on(u32 peer, Glance glance) {
-    return wait(glance, [=] { return peer; });
+  template <class Poll>
+  R4D_FN bool wait_on(u32 peer, Poll poll) {
+    return wait(poll, [=] { return peer; });
   }
 
-  // Whether a peer has begun this same call. Nothing of a peer's may be used before that is so.
-  R4D_FN bool greeted_in(u32 lane) const { return load_relaxed(greetings() + lane) == greeting(); }
-  // Every thread of a launch polls this one cache line, so it pays to load two greetings at once.
-  R4D_FN bool greeted_by_all() const {
-    bool all = kWorld % 2 || greeted_in(kWorld - 2);
+  // Whether a peer has begun this same call. Nothing from that peer may be used before it has.
+  R4D_FN bool has_header_from(u32 index) const {
+    return load_relaxed(headers() + index) == header();
+  }
+  // Every thread of a launch polls this one cache line, so it pays to load two headers at once.
+  R4D_FN bool has_all_headers() const {
+    bool all = kWorld % 2 || has_header_from(kWorld - 2);
     R4D_UNROLL
-    for (u32 lane = 0; lane + 2 < kWorld; lane += 2) {
+    for (u32 index = 0; index + 2 < kWorld; index += 2) {
       const Halves two =
-          bit_cast<Halves>(load_relaxed(reinterpret_cast<const Pack*>(greetings() + lane)));
-      all &= (two.low == greeting()) & (two.high == greeting());
+          bit_cast<Halves>(load_relaxed(reinterpret_cast<const Pack*>(headers() + index)));
+      all &= (two.low == header()) & (two.high == header());
     }
     return all;
   }
 
-  // Ends this rank's part in the group, because of something that `peer` did.
+  // Fails this rank for good, because of something that `peer` did.
   R4D_FN void fail(u8 kind, u32 peer) {
-    raise(launch, Fault{kind, launch.algorithm, u8(peer), 0, call_});
+    raise(launch, Fault{kind, launch.kernel, u8(peer), 0, call_});
     failed_ = true;
   }
 
-  // The fault that a peer has reported, or 0; and failing for it.
-  R4D_FN u64 notice() const { return load_relaxed(&control()->notice); }
-  R4D_FN void heed(u64 notice) {
-    if (!R4D_RARELY(notice)) return;
-    raise(launch, bit_cast<Fault>(notice));
+  // The `Fault` that some rank has reported, or 0.
+  R4D_FN u64 load_abort_flag() const { return load_relaxed(&control()->abort_flag); }
+  R4D_FN void fail_if_set(u64 abort_flag) {
+    if (!R4D_RARELY(abort_flag)) return;
+    raise(launch, bit_cast<Fault>(abort_flag));
     failed_ = true;
   }
 
@@ -114,52 +111,53 @@ class Round {
   R4D_FN bool block_failed() { return failed_ = any_in_block(failed_); }
   R4D_FN bool failed() const { return failed_; }
 
-  // This thread calls `visit(lane)` for every peer's lane.
+  // This thread calls `visit(index)` for every peer index.
   template <class Visit>
-  R4D_FN void each_lane(Visit visit) const {
+  R4D_FN void each_peer(Visit visit) const {
     if constexpr (kWorld == kAnyWorld) {
       R4D_ROLLED
-      for (u32 lane = 0; lane < peers(); ++lane) visit(lane);
+      for (u32 index = 0; index < peers(); ++index) visit(index);
     } else {
       R4D_UNROLL
-      for (u32 lane = 0; lane < kWorld - 1; ++lane) visit(lane);
+      for (u32 index = 0; index < kWorld - 1; ++index) visit(index);
     }
   }
 
-  // The block calls `visit(lane)` for every peer's lane; a lane always goes to the same thread.
+  // The block's threads divide the peer indices among them, and call `visit(index)` once for each.
+  // An index always goes to the same thread.
   template <class Visit>
-  R4D_FN void share_lanes(Visit visit) const {
-    share_lanes(thread(), visit);
+  R4D_FN void split_peers(Visit visit) const {
+    split_peers(thread(), visit);
   }
 
   R4D_FN u32 rank() const { return launch.rank; }
   R4D_FN u32 world() const { return world_of<kWorld>(launch); }
   R4D_FN u32 peers() const { return world() - 1; }
-  R4D_FN Peer peer_in(u32 lane) const { return {lane, sender_of(lane, rank())}; }
-  R4D_FN Peer peer(u32 other) const { return {lane_of(other, rank()), other}; }
-  // The lane in which that peer receives from this rank.
-  R4D_FN u32 lane_at(Peer peer) const { return lane_of(rank(), peer); }
+  R4D_FN Peer peer_at_index(u32 index) const { return {index, rank_at_index(index, rank())}; }
+  R4D_FN Peer peer(u32 other) const { return {peer_index(other, rank()), other}; }
+  // Which copy of the receive buffers this call uses.
   R4D_FN u32 parity() const { return call_ % 2; }
-  R4D_FN Control* control() const { return control_of(launch); }
+  R4D_FN Control* control() const { return own_control(launch); }
 
   const Launch& launch;
 
  private:
   template <class Visit>
-  R4D_FN void share_lanes(u32 first, Visit visit) const {
-    if constexpr (kLanes >= MAX_RANKS) {
+  R4D_FN void split_peers(u32 first, Visit visit) const {
+    if constexpr (kWarpSize >= MAX_RANKS) {
       if (first < peers()) visit(first);
     } else {
-      for (u32 lane = first; lane < peers(); lane += threads()) visit(lane);
+      for (u32 index = first; index < peers(); index += threads()) visit(index);
     }
   }
 
-  R4D_FN u32* seq() const { return reinterpret_cast<u32*>(launch.seq); }
-  R4D_FN u32* unfinished() const { return control()->unfinished; }
-  R4D_FN const u64* greetings() const { return control()->greetings[parity()]; }
-  R4D_FN u64 greeting() const { return launch.signature | call_ % (1 << GREETING_CALL_BITS); }
+  R4D_FN Counters* counters() const { return reinterpret_cast<Counters*>(launch.counters); }
+  R4D_FN u32* unfinished() const { return &counters()->unfinished; }
+  R4D_FN const u64* headers() const { return control()->headers[parity()]; }
+  R4D_FN u64 header() const { return launch.signature | call_ % (1 << HEADER_CALL_BITS); }
 
-  u64 fault_, notice_;
+  u64 abort_flag_at_start_;
+  // The call number, and how many blocks of another launch were still running at the start.
   u32 call_, others_ = 0;
   bool failed_;
 };

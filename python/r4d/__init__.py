@@ -84,7 +84,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Callable[..., _Any]:
-    """Every row of the kernel table is an attribute of this module."""
+    """Every kernel is an attribute of this module."""
     if name not in _rows.FUNCTIONS:
         raise AttributeError(f"module 'r4d' has no attribute {name!r}")
     return _rows.FUNCTIONS[name]

@@ -104,11 +104,11 @@ class Call:
             raise InvalidArgument(f"{name} has shape {array.shape}, not {dimensions} dimensions")
         return array, math.prod(array.shape[1:])
 
-    def run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Calls a C function that takes the communicator first and the stream last."""
+    def run(self, *fields: Any) -> None:
+        """Enqueues the call. `fields` are those of `_comm_calls.enqueue`, from `op` on."""
         resources = self._resources
         if not (self._tensors or self._foreign):
-            return function(resources.handle, *arguments, self.stream)
+            return c.enqueue(resources.handle, self.stream, *fields)
         held = self._foreign
         if self._tensors:
             _streams.follow_torch(self.stream, self._ordinal)
@@ -116,10 +116,10 @@ class Call:
             unkept = (x for x in self._tensors if not _streams.keep_for(x, self._given))
             held += [x.untyped_storage() for x in unkept]
         if not held:
-            return function(resources.handle, *arguments, self.stream)
+            return c.enqueue(resources.handle, self.stream, *fields)
         before = resources.poll()
         try:
-            function(resources.handle, *arguments, self.stream)
+            c.enqueue(resources.handle, self.stream, *fields)
         finally:
             # Even a call that fails may have launched some of its kernels.
             resources.hold(held, before)

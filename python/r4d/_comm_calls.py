@@ -1,65 +1,74 @@
-"""The communicator's functions and structs in C."""
+"""The communicator's functions in C."""
 
 import ctypes
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ._library import INT, REF, TEXT, bind, struct
-from .errors import InvalidArgument
-from .queries import kernels
+from . import _abi
+from ._abi import REF, TEXT, r4d_call
+from ._library import bind, failure, fetch, fitting, library, spelling
 
-Config = struct(
-    rank=INT, world_size=INT, device=TEXT, max_bytes=INT, timeout_ms=INT, inexact=INT, tuning=TEXT
-)
-Info = struct(rank=INT, world_size=INT, device=INT, workspace_bytes=INT, link=TEXT, multimem=INT)
-Work = struct(enqueued=INT, finished=INT, captured=INT)
-Counts = struct(completed_elements=INT, total_elements=INT, completed_chunks=INT, total_chunks=INT)
-Exchange = ctypes.CFUNCTYPE(ctypes.c_int32, REF, REF, INT, REF)
-Reporter = ctypes.CFUNCTYPE(ctypes.c_int32, REF, ctypes.POINTER(Counts))
-BroadcastOptions = struct(
-    max_chunk_bytes=INT, start_element=INT, element_bytes=INT, progress=Reporter, user=REF
-)
+create = bind("comm_create")
+create_by_exchange = bind("comm_create_by_exchange")
+create_on_buffers = bind("comm_create_on_buffers")
+workspace_bytes = bind("workspace_bytes")
+close = bind("comm_close")
+check = bind("comm_check")
+synchronize = bind("comm_synchronize")
+poll = bind("comm_poll")
+abort = bind("comm_abort")
+info = bind("comm_info")
+select = bind("comm_select")
+explain = bind("comm_explain")
+alloc = bind("comm_alloc")
+buffer_free = bind("buffer_free")
+register = bind("comm_register")
+unregister = bind("comm_unregister")
+_route = bind("comm_route")
 
-create = bind("comm_create", REF, TEXT, REF)
-create_by_exchange = bind("comm_create_by_exchange", REF, Exchange, REF, REF)
-create_on_buffers = bind("comm_create_on_buffers", REF, REF, INT, INT, REF)
-workspace_bytes = bind("workspace_bytes", REF, REF)
-close = bind("comm_close", INT)
-check = bind("comm_check", INT)
-synchronize = bind("comm_synchronize", INT)
-poll = bind("comm_poll", INT, REF)
-abort = bind("comm_abort", INT)
-info = bind("comm_info", INT, REF)
-select = bind("comm_select", INT, TEXT, REF, INT, REF)
-explain = bind("comm_explain", INT, TEXT, REF, INT, REF, REF)
-alloc = bind("comm_alloc", INT, INT, REF, REF)
-buffer_free = bind("buffer_free", INT)
-register = bind("comm_register", INT, INT, INT)
-unregister = bind("comm_unregister", INT, INT)
-barrier = bind("comm_barrier", INT, INT)
-broadcast = bind("comm_broadcast", INT, INT, INT, INT, INT, INT, INT)
+OPS = {name[3:].lower(): number for name, number in vars(_abi).items() if name.startswith("OP_")}
+"""Each op's number, by its name in `select`."""
+
+# `struct.pack` makes an `r4d_call` sooner than ctypes does, and it checks that the numbers fit.
+_FIELDS = [field[0] for field in r4d_call._fields_]
+CALL_BYTES = ctypes.sizeof(r4d_call)
+pack_call = struct.Struct(f"{len(_FIELDS)}q").pack
+enqueue_packed = library["r4d_comm_enqueue"]
+enqueue_packed.argtypes = [REF, TEXT]
 
 
-class Collective:
-    """The C functions of one op: its own, and one for each of its rows."""
+def enqueue(
+    handle: int,
+    stream: int,
+    op: int,
+    kernel: object,
+    arguments: Any = None,
+    inp: int = 0,
+    out: int = 0,
+    numel: int = 0,
+    dtype: int = 0,
+    reduce: int = 0,
+    root: int = 0,
+) -> None:
+    """`r4d_comm_enqueue`. `kernel` is a name or None, and `arguments` is the op's own struct."""
+    name = None if kernel is None else ctypes.create_string_buffer(spelling(kernel))
+    named = 0 if name is None else ctypes.addressof(name)
+    own = 0 if arguments is None else ctypes.addressof(arguments)
+    fields = CALL_BYTES, op, named, inp, out, numel, dtype, reduce, root, own, stream
+    try:
+        call = pack_call(*fields)
+    except struct.error:
+        call = pack_call(*map(fitting, _FIELDS, fields))
+    if status := enqueue_packed(handle, call):
+        raise failure(status)
 
-    def __init__(self, op: str, function: str, arguments: int) -> None:
-        rows = (row["name"] for row in kernels() if row["op"] == op and row["family"] != "oneshot")
-        self._rows = {name: bind(name, *[INT] * arguments) for name in rows}
-        self._chosen = bind(function, *[INT] * arguments)
 
-    def __getitem__(self, kernel: str | None) -> Callable[..., None]:
-        if kernel is None:
-            return self._chosen
-        if row := self._rows.get(str(kernel).strip().lower()):
-            return row
-        raise InvalidArgument(f"kernel {kernel!r} is none of {', '.join(self._rows)}")
-
-
-all_reduce = Collective("allreduce", "comm_all_reduce", 7)
-reduce_scatter = Collective("reduce_scatter", "comm_reduce_scatter", 7)
-all_gather = Collective("all_gather", "comm_all_gather", 6)
+def is_served(handle: int, op: str, numel: int, dtype: int, reduce: int) -> bool:
+    """Whether the route names a kernel for an op on two arrays."""
+    call = r4d_call(CALL_BYTES, OPS[op], numel=numel, dtype=dtype, reduce=reduce)
+    return fetch(_route, TEXT, handle, ctypes.byref(call)) is not None
 
 
 @dataclass

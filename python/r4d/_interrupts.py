@@ -7,10 +7,10 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from ._library import REF, bind, interrupted_by
+from ._library import bind, interrupted_by
 
 _on_sigint = bind("interrupt_on_sigint")
-_set_check = bind("set_interrupt_check", REF)
+_set_check = bind("set_interrupt_check")
 
 
 def _run_signal_handlers() -> Iterator[int]:

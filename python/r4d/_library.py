@@ -9,23 +9,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import errors
+from . import _abi, errors
+from ._abi import INT, REF, TEXT
 
-UNSUPPORTED, INVALID_ARGUMENT = 1, 2
 _ERRORS = {
-    UNSUPPORTED: errors.Unsupported,
-    INVALID_ARGUMENT: errors.InvalidArgument,
-    3: errors.Timeout,
-    4: errors.PeerFailed,
-    5: errors.Mismatch,
-    6: errors.Aborted,
-    7: errors.OutOfMemory,
+    _abi.UNSUPPORTED: errors.Unsupported,
+    _abi.INVALID_ARGUMENT: errors.InvalidArgument,
+    _abi.TIMEOUT: errors.Timeout,
+    _abi.PEER_FAILED: errors.PeerFailed,
+    _abi.MISMATCH: errors.Mismatch,
+    _abi.ABORTED: errors.Aborted,
+    _abi.OUT_OF_MEMORY: errors.OutOfMemory,
 }
-
-# Numbers and addresses. Unlike c_void_p, this takes NumPy's integers and refuses strings.
-INT = ctypes.c_int64
-REF = ctypes.c_void_p
-TEXT = ctypes.c_char_p
 _LEAST, _MOST = -(1 << 63), (1 << 63) - 1
 
 library = ctypes.CDLL(str(Path(__file__).with_name("r4d.so")))
@@ -43,10 +38,10 @@ def failure(status: int) -> BaseException:
     return _ERRORS.get(status, errors.Error)(library.r4d_last_error().decode(errors="replace"))
 
 
-def bind(name: str, *argtypes: Any) -> Callable[..., None]:
+def bind(name: str) -> Callable[..., None]:
     """The C function `r4d_<name>`, made to raise. It refuses integers that do not fit 64 bits."""
     function = library[f"r4d_{name}"]
-    function.argtypes = argtypes
+    function.argtypes = argtypes = _abi.PROTOTYPES[f"r4d_{name}"][1]
     integers = [index for index, kind in enumerate(argtypes) if kind is INT]
 
     def call(*arguments: Any) -> None:
@@ -63,7 +58,7 @@ def bind(name: str, *argtypes: Any) -> Callable[..., None]:
     formats = {INT: "q", ctypes.c_double: "d"}
     if not formats.keys() >= set(argtypes):
         return call
-    # The launches take only numbers. One `pack` checks them all, and ctypes converts an int to a
+    # The bare launches take only numbers. One `pack` checks them all, and ctypes converts an int to a
     # pointer sooner than to any integer type.
     check = packing.Struct("".join(formats[kind] for kind in argtypes)).pack
     quick = library[f"r4d_{name}"]
@@ -105,12 +100,8 @@ def spelling(value: object) -> bytes:
     return text.replace("\0", "\\0").encode(errors="backslashreplace")
 
 
-def struct(**fields: Any) -> Any:
-    """One of r4d's structs, which all open with their size."""
-    return type("Struct", (ctypes.Structure,), {"_fields_": [("size", INT), *fields.items()]})
-
-
 def sized(kind: Any, **fields: Any) -> Any:
+    """One of r4d's structs, which all open with their size."""
     return kind(ctypes.sizeof(kind), **fields)
 
 
@@ -123,7 +114,7 @@ def fetch(function: Callable[..., None], kind: Any, *arguments: Any) -> Any:
 
 @functools.lru_cache(256)
 def _parse(function: str, name: bytes) -> int:
-    return int(fetch(bind(function, TEXT, REF), INT, name))
+    return int(fetch(bind(function), INT, name))
 
 
 def parse_dtype(dtype: object) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 
 from . import _comm_calls as c
 from . import _streams
+from ._abi import r4d_work
 from ._library import sized
 from ._quick import quick_view
 from .arrays import CPU, Array
@@ -61,7 +62,7 @@ class Resources:
 
     def poll(self) -> Any:
         """An `r4d_work`. It also lets go of the arrays of the calls that have finished."""
-        work = sized(c.Work)
+        work = sized(r4d_work)
         c.poll(self.handle, ctypes.byref(work))
         with self._held_lock:
             self._held = [entry for entry in self._held if entry[0] > work.finished]

@@ -4,12 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._library import INVALID_ARGUMENT, REF, failure, library
+from ._abi import INVALID_ARGUMENT, OP_ALLREDUCE
+from ._comm_calls import CALL_BYTES, enqueue_packed, pack_call
+from ._library import failure
 from .arrays import CPU, NAMES, SIZES, Array
-
-_all_reduce = library["r4d_comm_all_reduce"]
-# ctypes converts an int to a pointer sooner than to any integer type, and both travel alike.
-_all_reduce.argtypes = [REF] * 7
 
 
 def _no_view(_: Any) -> None:
@@ -84,7 +82,8 @@ def quick_sum(handle: int, ordinal: int, owner: object) -> Callable[[Any, Any], 
         except RuntimeError:
             return None  # A tensor without memory of its own, as under torch.vmap.
         stream = current_stream(ordinal) if current_stream else 0
-        if status := _all_reduce(handle, source, target, numel, code, 0, stream):
+        packed = pack_call(CALL_BYTES, OP_ALLREDUCE, 0, source, target, numel, code, 0, 0, 0, stream)
+        if status := enqueue_packed(handle, packed):
             if status == INVALID_ARGUMENT:
                 return None
             raise failure(status)

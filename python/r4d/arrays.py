@@ -33,7 +33,7 @@ _CODES = {name: code for code, name in enumerate(NAMES)}
 
 @dataclass(slots=True)
 class Array:
-    """Contiguous memory, for hosts that have only a pointer. Make one with `Array.at`."""
+    """Contiguous memory, for applications that have only a pointer. Make one with `Array.at`."""
 
     address: int
     shape: tuple[int, ...]

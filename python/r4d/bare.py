@@ -1,35 +1,34 @@
-"""The entry points on buffers that the host owns. Pointers and streams are ints.
+"""The entry points on buffers that the application owns. Pointers and streams are ints.
 
 `docs/bare-api.md` has the buffer sizes and the rules.
 """
 
 import ctypes
 
-from ._library import INT, REF, TEXT, bind, fetch, fitting
+from ._abi import AR_HANDLE_MAX_BYTES, INT
+from ._library import bind, fetch, fitting
 from .errors import InvalidArgument
 
-_HANDLE_MAX_BYTES = 256
-
-_alloc = bind("ar_ipc_alloc", INT, INT, REF, REF, REF)
-_open = bind("ar_ipc_open", TEXT, INT, REF)
-_close = bind("ar_ipc_close", INT)
-_free = bind("ar_ipc_free", INT)
-_memzero = bind("ar_ipc_memzero", INT, INT)
-_enable_peer = bind("ar_ipc_enable_peer", INT)
-_set_timeout = bind("ar_set_timeout_ms", INT)
-_get_timeout = bind("ar_get_timeout_ms", REF)
-_check = bind("ar_check", INT)
-_two_ranks = bind("ar_oneshot_2rank_exact", *[INT] * 15)
-_three_ranks = bind("ar_oneshot_3rank_exact", *[INT] * 18)
-_wht6 = bind("ar_oneshot_2rank_wht6", *[INT] * 17)
-_norm = bind("ar_oneshot_2rank_exact_nq", *[INT] * 14, ctypes.c_double, *[INT] * 3)
+_alloc = bind("ar_ipc_alloc")
+_open = bind("ar_ipc_open")
+_close = bind("ar_ipc_close")
+_free = bind("ar_ipc_free")
+_memzero = bind("ar_ipc_memzero")
+_enable_peer = bind("ar_ipc_enable_peer")
+_set_timeout = bind("ar_set_timeout_ms")
+_get_timeout = bind("ar_get_timeout_ms")
+_check = bind("ar_check")
+_two_ranks = bind("ar_oneshot_2rank_exact")
+_three_ranks = bind("ar_oneshot_3rank_exact")
+_wht6 = bind("ar_oneshot_2rank_wht6")
+_norm = bind("ar_oneshot_2rank_exact_nq")
 
 
 def ar_ipc_alloc(size: int, finegrained: bool = True) -> tuple[int, bytes]:
     """Zeroed memory on the current device, and the handle with which peers open it."""
-    pointer, length = ctypes.c_uint64(), INT(_HANDLE_MAX_BYTES)
-    handle = ctypes.create_string_buffer(_HANDLE_MAX_BYTES)
-    references = ctypes.byref(pointer), handle, ctypes.byref(length)
+    pointer, length = ctypes.c_uint64(), INT(AR_HANDLE_MAX_BYTES)
+    handle = ctypes.create_string_buffer(AR_HANDLE_MAX_BYTES)
+    references = ctypes.byref(pointer), ctypes.addressof(handle), ctypes.byref(length)
     _alloc(fitting("size", size), bool(finegrained), *references)
     return pointer.value, handle.raw[: length.value]
 
@@ -40,7 +39,8 @@ def ar_ipc_open(handle: bytes) -> int:
         handle = bytes(iter(handle))
     except (TypeError, ValueError):
         raise InvalidArgument(f"the handle is {type(handle).__name__}, not bytes") from None
-    return int(fetch(_open, ctypes.c_uint64, handle, len(handle)))
+    copy = ctypes.create_string_buffer(handle)
+    return int(fetch(_open, ctypes.c_uint64, ctypes.addressof(copy), len(handle)))
 
 
 def ar_ipc_close(pointer: int) -> None:

@@ -10,9 +10,10 @@ from datetime import timedelta
 from typing import Any
 
 from . import _comm_calls as c
-from . import _interrupts, _lifetime, _settings, arrays, queries
+from . import _abi, _interrupts, _lifetime, _settings, arrays, queries
+from ._abi import INT
 from ._call import Call
-from ._library import INT, fetch, fitting, parse_reduce, sized, spelling
+from ._library import fetch, fitting, parse_reduce, sized, spelling
 from ._quick import quick_sum
 from ._tracing import untraced
 from .arrays import Array
@@ -37,7 +38,7 @@ class Progress:
 
 def _config(rank: int, world_size: int, device: Any) -> Any:
     return sized(
-        c.Config,
+        _abi.r4d_config,
         rank=fitting("rank", rank),
         world_size=fitting("world_size", world_size),
         device=spelling(f"cuda:{device}" if isinstance(device, int) else device),
@@ -56,9 +57,10 @@ def workspace_bytes(
 class Communicator(Norms, Sampler):
     """One rank of a group of 1 to 16 on one machine. All ranks make the same calls, in one order.
 
-    The ranks meet in one of three ways: under a `rendezvous` name; through `exchange`, the host's
-    own all-gather of bytes; or through `buffers`, the addresses of zeroed memory from every rank
-    that the host has mapped, each of `workspace_bytes(...)`, and perhaps their `multicast` address.
+    The ranks connect in one of three ways: under a `rendezvous` name; through `exchange`, the
+    application's own all-gather of bytes; or through `buffers`. Those are the addresses of zeroed
+    memory that the application has mapped from every rank, each of `workspace_bytes(...)`.
+    `multicast` is their multicast address, if they have one.
 
     `max_bytes` sizes the workspace, not the message. `timeout` is seconds or a `timedelta`; by
     default it is `R4D_TIMEOUT_MS`, or ten minutes. `exact=False` also allows sums in the switch's
@@ -103,7 +105,7 @@ class Communicator(Norms, Sampler):
         except Error as error:
             raise (refusal or error) from None
 
-        info = sized(c.Info)
+        info = sized(_abi.r4d_info)
         c.info(self._handle, ctypes.byref(info))
         self.rank: int = info.rank
         self.world_size: int = info.world_size
@@ -142,7 +144,7 @@ class Communicator(Norms, Sampler):
         source = call.view("x", x)
         code = _reducible(source)
         out, target = call.result("out", out, x, [source.dtype], source.shape)
-        call.run(c.all_reduce[kernel], source.address, target, source.numel, code, parse_reduce(op))
+        call.run(_abi.OP_ALLREDUCE, kernel, None, source.address, target, source.numel, code, parse_reduce(op))
         return out
 
     @untraced
@@ -167,7 +169,7 @@ class Communicator(Norms, Sampler):
         shape = (source.shape[0] // self.world_size, *source.shape[1:])
         out, target = call.result("out", out, x, [source.dtype], shape)
         call.run(
-            c.reduce_scatter[kernel], source.address, target, source.numel, code, parse_reduce(op)
+            _abi.OP_REDUCE_SCATTER, kernel, None, source.address, target, source.numel, code, parse_reduce(op)
         )
         return out
 
@@ -183,7 +185,7 @@ class Communicator(Norms, Sampler):
         numel, code = source.numel, source.code
         if code is None:
             numel, code = numel * source.itemsize, arrays.U8
-        call.run(c.all_gather[kernel], source.address, target, numel, code)
+        call.run(_abi.OP_ALL_GATHER, kernel, None, source.address, target, numel, code)
         return out
 
     @untraced
@@ -195,6 +197,7 @@ class Communicator(Norms, Sampler):
         progress: Callable[[Progress], object] | None = None,
         start_element: int = 0,
         *,
+        kernel: str | None = None,
         stream: Any = None,
     ) -> Any:
         """Copies the root's `x`, of any dtype, over every other rank's.
@@ -207,12 +210,12 @@ class Communicator(Norms, Sampler):
         code, root = array.code, fitting("root", root)
         if fitting("start_element", start_element) < 0:
             raise InvalidArgument(f"start_element is {start_element}")
-        if code is not None and max_chunk_bytes is progress is None and not start_element:
-            call.run(c.broadcast, array.address, array.numel, code, root, 0)
+        if code is not None and max_chunk_bytes is None and progress is None and not start_element:
+            call.run(_abi.OP_BROADCAST, kernel, None, 0, array.address, array.numel, code, 0, root)
             return x
         budget = _settings.byte_count("max_chunk_bytes", max_chunk_bytes)
         options = sized(
-            c.BroadcastOptions,
+            _abi.r4d_broadcast_options,
             max_chunk_bytes=budget,
             start_element=start_element,
             element_bytes=array.itemsize,
@@ -226,18 +229,18 @@ class Communicator(Norms, Sampler):
 
         with c.Relay(report) as relay:
             if progress is not None:
-                options.progress = c.Reporter(relay)
+                options.progress = type(options.progress)(relay)
             code = arrays.U8 if code is None else code
-            call.run(c.broadcast, array.address, array.numel, code, root, ctypes.addressof(options))
+            call.run(_abi.OP_BROADCAST, kernel, options, 0, array.address, array.numel, code, 0, root)
         return x
 
     @untraced
-    def barrier(self, *, stream: Any = None) -> None:
+    def barrier(self, *, kernel: str | None = None, stream: Any = None) -> None:
         """Later work on the stream waits until every rank is here. On the CPU, the caller does."""
-        Call(self._resources, stream).run(c.barrier)
+        Call(self._resources, stream).run(_abi.OP_BARRIER, kernel)
 
     def select(self, op: str, **geometry: Any) -> str | None:
-        """Like `r4d.select`, for this group, and alike on all ranks. `numel` counts the input."""
+        """Like `r4d.select`, for this group, and the same on all ranks. `numel` counts the input."""
         return queries.ask(functools.partial(c.select, self._handle), op, geometry)
 
     def explain(self, op: str, **geometry: Any) -> list[queries.Verdict]:
@@ -269,7 +272,7 @@ class Communicator(Norms, Sampler):
         return arrays.wrap(self.allocate(max(math.prod(shape), 1) * itemsize), shape, dtype)
 
     def allocate(self, size: int) -> Array:
-        """`empty` as plain bytes, for hosts without torch or NumPy."""
+        """`empty` as plain bytes, for applications without torch or NumPy."""
         _lifetime.release_dropped()
         address, ordinal = INT(), self._resources.ordinal
         buffer = fetch(c.alloc, INT, self._handle, fitting("size", size), ctypes.byref(address))
@@ -349,7 +352,7 @@ def _create_by_exchange(config: Any, exchange: Callable[[bytes], Sequence[bytes]
         ctypes.memmove(into, joined, len(joined))
 
     with c.Relay(gather) as relay:
-        return int(fetch(c.create_by_exchange, INT, ctypes.byref(config), c.Exchange(relay), None))
+        return int(fetch(c.create_by_exchange, INT, ctypes.byref(config), _abi.r4d_exchange(relay), 0))
 
 
 def _create_on_buffers(config: Any, buffers: Sequence[int], multicast: int) -> int:

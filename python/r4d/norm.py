@@ -1,21 +1,14 @@
 """All-reduce, residual and RMSNorm in one launch. `docs/fused.md` has the formula."""
 
-import ctypes
 import math
 from typing import Any, NamedTuple
 
+from ._abi import OP_ALLREDUCE_RMSNORM, r4d_rmsnorm
 from ._call import Call
-from ._library import INT, REF, bind, parse_dtype, real, sized, struct
+from ._library import parse_dtype, real, sized
 from ._lifetime import Resources
 from ._tracing import untraced
 from .errors import InvalidArgument
-
-_Terms = struct(
-    **dict.fromkeys(["rows", "cols", "dtype", "inp", "residual", "weight"], INT),
-    eps=ctypes.c_double,
-    **dict.fromkeys(["unit_offset", "out", "residual_out", "scale_out"], INT),
-)
-_run = bind("comm_allreduce_rmsnorm", INT, REF, INT)
 
 
 class Normed(NamedTuple):
@@ -42,6 +35,7 @@ class Norms:
         out: Any = None,
         residual_out: Any = None,
         scale_out: Any = None,
+        kernel: str | None = None,
         stream: Any = None,
     ) -> Normed:
         """Sums `x` over the ranks, adds `residual` unless it is None, and normalises each row.
@@ -56,8 +50,8 @@ class Norms:
             raise InvalidArgument("x has no dimension to normalise")
         if scale_out is not None and not fp8:
             raise InvalidArgument("scale_out needs fp8=True")
-        terms = sized(
-            _Terms,
+        arguments = sized(
+            r4d_rmsnorm,
             rows=math.prod(shape[:-1]),
             cols=shape[-1],
             dtype=parse_dtype(source.dtype),
@@ -67,14 +61,14 @@ class Norms:
             unit_offset=bool(unit_offset),
         )
         if residual is not None:
-            terms.residual = call.input("residual", residual, like, shape).address
+            arguments.residual = call.input("residual", residual, like, shape).address
         # DLPack's names for fp8 are not ours to read.
         dtypes = ["float8_e4m3fn", "uint8", "opaque8"] if fp8 else like
-        out, terms.out = call.result("out", out, x, dtypes, shape)
-        residual_out, terms.residual_out = call.result("residual_out", residual_out, x, like, shape)
+        out, arguments.out = call.result("out", out, x, dtypes, shape)
+        residual_out, arguments.residual_out = call.result("residual_out", residual_out, x, like, shape)
         if fp8:
-            scale_out, terms.scale_out = call.result(
+            scale_out, arguments.scale_out = call.result(
                 "scale_out", scale_out, x, ["float32"], (*shape[:-1], 1)
             )
-        call.run(_run, ctypes.byref(terms))
+        call.run(OP_ALLREDUCE_RMSNORM, kernel, arguments)
         return Normed(out, residual_out, scale_out)

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypedDict
 
-from ._library import INT, REF, TEXT, bind, fetch, sized, spelling, struct
+from ._abi import INT, TEXT, r4d_kernel, r4d_keyword, r4d_selection, r4d_verdict
+from ._library import bind, fetch, sized, spelling
 from .errors import Unsupported
 
 
@@ -38,22 +39,10 @@ class Selection(TypedDict):
     count: int
 
 
-_Keyword = struct(key=TEXT, text=TEXT, number=INT)
-_Verdict = struct(name=TEXT, ok=INT, reason=TEXT)
-_Kernel = struct(**dict.fromkeys(Kernel.__annotations__, TEXT))
-_Selection = struct(
-    op=TEXT,
-    keywords=ctypes.POINTER(ctypes.POINTER(_Keyword)),
-    keyword_count=INT,
-    kernel=TEXT,
-    reason=TEXT,
-    count=INT,
-)
-
-_select = bind("select", TEXT, REF, INT, REF)
-_explain = bind("explain", TEXT, REF, INT, REF, REF)
-_kernels = bind("kernels", REF, REF)
-_selections = bind("selections", REF, REF)
+_select = bind("select")
+_explain = bind("explain")
+_kernels = bind("all_kernels")
+_selections = bind("selections")
 
 
 def _keyword(key: str, value: Any) -> Any:
@@ -61,12 +50,14 @@ def _keyword(key: str, value: Any) -> Any:
         text, number = None, max(-(1 << 63), min(operator.index(value), (1 << 63) - 1))
     except TypeError:
         text, number = spelling(value), 0
-    return sized(_Keyword, key=spelling(key), text=text, number=number)
+    return sized(r4d_keyword, key=spelling(key), text=text, number=number)
 
 
 def _question(op: object, geometry: dict[str, Any]) -> tuple[bytes, Any, int]:
+    # Every kernel is an attribute of this package, whether or not it has a symbol in C.
+    geometry = {"all_kernels": 1, **geometry}
     keywords = [_keyword(key, value) for key, value in geometry.items() if value is not None]
-    return spelling(op), (_Keyword * len(keywords))(*keywords), len(keywords)
+    return spelling(op), (r4d_keyword * len(keywords))(*keywords), len(keywords)
 
 
 def _rows(function: Callable[..., None], kind: Any, *arguments: Any) -> list[Any]:
@@ -89,7 +80,7 @@ def ask(function: Callable[..., None], op: object, geometry: dict[str, Any]) -> 
 
 def verdicts(function: Callable[..., None], op: object, geometry: dict[str, Any]) -> list[Verdict]:
     """The answer of a C function that has the form of `r4d_explain`."""
-    rows = _rows(function, _Verdict, *_question(op, geometry))
+    rows = _rows(function, r4d_verdict, *_question(op, geometry))
     return [Verdict(name=r.name.decode(), ok=bool(r.ok), reason=r.reason.decode()) for r in rows]
 
 
@@ -119,7 +110,7 @@ def kernels() -> list[Kernel]:
             dtypes=row.dtypes.decode().split(","),
             constraints=row.constraints.decode().split(";"),
         )
-        for row in _rows(_kernels, _Kernel)
+        for row in _rows(_kernels, r4d_kernel)
     ]
 
 
@@ -138,31 +129,31 @@ def selections() -> list[Selection]:
             reason=row.reason.decode(),
             count=row.count,
         )
-        for row in _rows(_selections, _Selection)
+        for row in _rows(_selections, r4d_selection)
     ]
 
 
 def abi_version() -> int:
     """Grows with each release that adds to the C API. Touches no driver."""
-    return int(fetch(bind("abi_version", REF), INT))
+    return int(fetch(bind("abi_version"), INT))
 
 
 def library_path() -> str:
     """The r4d.so in use."""
-    return os.fsdecode(fetch(bind("library_path", REF), TEXT))
+    return os.fsdecode(fetch(bind("library_path"), TEXT))
 
 
 def version() -> str:
-    return str(fetch(bind("version", REF), TEXT).decode())
+    return str(fetch(bind("version"), TEXT).decode())
 
 
 def machine_id() -> str:
-    return str(fetch(bind("machine_id", REF), TEXT).decode())
+    return str(fetch(bind("machine_id"), TEXT).decode())
 
 
 def survey() -> dict[str, Any]:
-    return dict(json.loads(fetch(bind("survey", REF), TEXT)))
+    return dict(json.loads(fetch(bind("survey"), TEXT)))
 
 
 def constant(name: str) -> int:
-    return int(fetch(bind("constant", TEXT, REF), INT, name.encode()))
+    return int(fetch(bind("constant"), INT, name.encode()))

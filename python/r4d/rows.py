@@ -1,4 +1,4 @@
-"""The communicator's rows of the kernel table, as functions that take it first."""
+"""Each of the communicator's kernels, as a function that takes the communicator first."""
 
 import functools
 from collections.abc import Callable
@@ -7,19 +7,13 @@ from typing import Any
 from .communicator import Communicator
 from .queries import kernels
 
-_METHODS: dict[str, Callable[..., Any]] = {
-    "allreduce": Communicator.all_reduce,
-    "reduce_scatter": Communicator.reduce_scatter,
-    "all_gather": Communicator.all_gather,
-}
+# A method has the name of its op, with this one exception.
+_METHOD_NAMES = {"allreduce": "all_reduce"}
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "broadcast_chunked": Communicator.broadcast,
-    "allreduce_rmsnorm_lamport": Communicator.allreduce_rmsnorm,
-    "sample_top32_lamport": Communicator.sample_top32,
-    **{
-        row["name"]: functools.partial(_METHODS[row["op"]], kernel=row["name"])
-        for row in kernels()
-        if row["op"] in _METHODS and row["family"] != "oneshot"
-    },
+    kernel["name"]: functools.partial(
+        getattr(Communicator, _METHOD_NAMES.get(kernel["op"], kernel["op"])), kernel=kernel["name"]
+    )
+    for kernel in kernels()
+    if kernel["family"] != "oneshot"
 }

@@ -4,8 +4,9 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ._abi import OP_SAMPLE_TOP32, r4d_markov, r4d_sampling
 from ._call import Call, expect
-from ._library import INT, REF, bind, fitting, parse_dtype, real, sized, struct
+from ._library import fitting, parse_dtype, real, sized
 from ._lifetime import Resources
 from ._tracing import untraced
 from .errors import InvalidArgument
@@ -13,21 +14,6 @@ from .errors import InvalidArgument
 _CANDIDATES = 32
 _INDICES = ["int32", "int64"]
 _BF16 = ["bfloat16"]
-
-_Markov = struct(
-    **dict.fromkeys(["previous", "previous_stride", "previous_dtype", "vocab_size"], INT),
-    **dict.fromkeys(["slot_of_token", "slot_dtype", "cache", "cache_stride", "slots"], INT),
-    **dict.fromkeys(["w1", "w2", "rank"], INT),
-)
-_Terms = struct(
-    **dict.fromkeys(["rows", "shard_size", "vocab_offset", "logits", "logits_stride"], INT),
-    **dict.fromkeys(["dtype", "keys", "sample"], INT),
-    temperature=ctypes.c_double,
-    step=INT,
-    markov=ctypes.POINTER(_Markov),
-    **dict.fromkeys(["token", "ids", "q", "error"], INT),
-)
-_run = bind("comm_sample_top32", INT, REF, INT)
 
 
 class Markov(NamedTuple):
@@ -70,9 +56,10 @@ class Sampler:
         previous: Any = None,
         *,
         out: Any = None,
+        kernel: str | None = None,
         stream: Any = None,
     ) -> Sampled:
-        """Draws a token for each row from its 32 largest logits over all ranks, alike on all.
+        """Draws a token for each row from its 32 largest logits over all ranks. All get the same.
 
         `logits` is this rank's shard, from `vocab_offset` on. `keys` is [B, 3] int64: seed, round
         and position. `sample` is a bool for each row; False takes the best token. `markov` is a
@@ -83,8 +70,8 @@ class Sampler:
         rows, width = source.shape
         if fitting("vocab_offset", vocab_offset) < 0:
             raise InvalidArgument(f"vocab_offset is {vocab_offset}, below zero")
-        terms = sized(
-            _Terms,
+        arguments = sized(
+            r4d_sampling,
             rows=rows,
             shard_size=width,
             vocab_offset=vocab_offset,
@@ -97,15 +84,15 @@ class Sampler:
         )
         if sample is not None:
             flags = ["bool", "uint8", "opaque8"]
-            terms.sample = call.input("sample", sample, flags, (rows,)).address
+            arguments.sample = call.input("sample", sample, flags, (rows,)).address
         if markov is not None:
-            terms.markov = ctypes.pointer(_bias(call, markov, previous, rows, width))
+            arguments.markov = ctypes.pointer(_bias(call, markov, previous, rows, width))
         given = Sampled(*_fields("out", out, Sampled._fields)) if out is not None else None
 
         def result(name: str, dtype: str, *shape: int) -> Any:
             place = None if given is None else getattr(given, name)
             made, address = call.result(name, place, logits, [dtype], (rows, *shape))
-            setattr(terms, name, address)
+            setattr(arguments, name, address)
             return made
 
         drawn = Sampled(
@@ -114,7 +101,7 @@ class Sampler:
             result("q", "float32", _CANDIDATES),
             result("error", "int32"),
         )
-        call.run(_run, ctypes.byref(terms))
+        call.run(OP_SAMPLE_TOP32, kernel, arguments)
         return drawn
 
 
@@ -128,7 +115,7 @@ def _bias(call: Call, markov: Any, previous: Any, rows: int, width: int) -> Any:
     cache, cache_stride = call.strided("cache", given.cache, 2)
     earlier, earlier_stride = call.strided("previous", previous, 1)
     return sized(
-        _Markov,
+        r4d_markov,
         previous=expect("previous", earlier, _INDICES, (rows,)).address,
         previous_stride=earlier_stride,
         previous_dtype=earlier.code,

@@ -1,4 +1,4 @@
-//! The buffers that hosts allocate and open, and what we remember of each.
+//! The buffers that applications allocate and open, and what we remember of each.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use super::handle::Handle;
-use super::{selftest, with_room, world_of_flags};
+use super::{allocated_bytes, self_test, wording, world_of_flags};
 use crate::error::{Result, ensure, error};
-use crate::launch::{Program, Watcher};
+use crate::launch::{Program, Status};
 use crate::platform::{Device, Memory};
 use crate::settings;
 
@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 1 << 40;
 
 pub struct Buffer {
     pub address: u64,
-    /// As the host asked.
+    /// As the application asked.
     pub bytes: u64,
     pub device: &'static dyn Device,
     pub origin: Origin,
@@ -31,7 +31,7 @@ pub enum Origin {
         /// What the self-test said.
         program: Result<&'static Program>,
         /// Present if the buffer has the size of flags.
-        watcher: Option<Watcher>,
+        status: Option<Status>,
     },
     Imported(Box<Handle>),
 }
@@ -45,7 +45,7 @@ struct Entry {
 
 /// By address. Launches only read it, and nothing slow happens under the write lock.
 static ENTRIES: RwLock<BTreeMap<u64, Entry>> = RwLock::new(BTreeMap::new());
-/// Held while a buffer is added, so that none misses a new timeout or is imported twice.
+/// Allocation while a buffer is added, so that none misses a new timeout or is imported twice.
 static TIMEOUT: Mutex<Option<Duration>> = Mutex::new(None);
 
 pub fn timeout() -> Result<Duration> {
@@ -56,10 +56,7 @@ pub fn set_timeout(timeout: Duration) -> Result<()> {
     let mut setting = TIMEOUT.lock();
     *setting = Some(settings::checked_timeout(timeout)?);
     let entries = ENTRIES.read();
-    entries
-        .values()
-        .filter_map(|entry| entry.buffer.watcher())
-        .for_each(|w| w.set_timeout(timeout));
+    entries.values().filter_map(|entry| entry.buffer.status()).for_each(|w| w.set_timeout(timeout));
     Ok(())
 }
 
@@ -71,17 +68,18 @@ pub fn allocate(bytes: u64) -> Result<(u64, Handle)> {
         "size is {bytes}; it must be from 1 to {MAX_BYTES}"
     );
     let device = settings::platform()?.current_device()?;
-    // A failure here must not stop the host before its exchange, where the peers would wait for it.
-    let program = selftest::verdict(device);
-    let (memory, ticket) = device.allocate(with_room(bytes))?;
+    // A failure here must not stop the application before its exchange, where the peers would wait for it.
+    let program = self_test::tested_program(device);
+    let (memory, ipc_handle) = device.allocate(allocated_bytes(bytes))?;
     let (address, serial) = (memory.address(), SERIALS.fetch_add(1, Relaxed));
-    let handle = Handle::new(device.platform(), serial, bytes, ticket, &program.clone().map(drop))?;
+    let handle =
+        Handle::new(device.platform(), serial, bytes, ipc_handle, &program.clone().map(drop))?;
 
     let setting = TIMEOUT.lock();
     let timeout = setting.map_or_else(settings::timeout, Ok)?;
-    let watcher =
-        world_of_flags(bytes).map(|world| Watcher::new(device, timeout, world == 2)).transpose()?;
-    let origin = Origin::Allocated { serial, program, watcher };
+    let new_status = |world| Status::new(device, &*device.side_stream()?, timeout, wording(world));
+    let status = world_of_flags(bytes).map(new_status).transpose()?;
+    let origin = Origin::Allocated { serial, program, status };
     let buffer = Arc::new(Buffer { address, bytes, device, origin, _memory: memory });
     ENTRIES.write().insert(address, Entry { buffer, owned: true, opens: 0 });
     Ok((address, handle))
@@ -91,7 +89,7 @@ pub fn open(handle: &[u8]) -> Result<u64> {
     let platform = settings::platform()?;
     let handle = Handle::parse(handle, platform)?;
     let device = platform.current_device()?;
-    selftest::verdict(device)
+    self_test::tested_program(device)
         .map_err(|cause| error!(Unsupported, "this rank failed its self-test: {cause}"))?;
 
     let _adding = TIMEOUT.lock();
@@ -107,12 +105,12 @@ pub fn open(handle: &[u8]) -> Result<u64> {
         ENTRIES.read().values().find(|entry| names(entry)).map(|entry| entry.buffer.clone());
     let buffer = match known {
         Some(buffer) => {
-            device.enable_sibling(buffer.device.id())?;
+            device.enable_peer_by_id(buffer.device.id())?;
             buffer
         }
         None => {
             ensure!(!is_local, InvalidArgument, "the handle's buffer has been freed");
-            let memory = device.import(&handle.ticket, with_room(handle.bytes))?;
+            let memory = device.import(&handle.ipc_handle, allocated_bytes(handle.bytes))?;
             let (address, origin) = (memory.address(), Origin::Imported(Box::new(handle)));
             Arc::new(Buffer { address, bytes: handle.bytes, device, origin, _memory: memory })
         }
@@ -148,7 +146,7 @@ fn release(address: u64, source: &str, give_up: impl FnOnce(&mut Entry) -> bool)
     last.buffer.device.synchronize()
 }
 
-/// Zeroing all of a flags allocation also clears its room and its sticky error.
+/// Zeroing all of a flags allocation also clears its extra part and its sticky error.
 pub fn zero(address: u64, bytes: u64) -> Result<()> {
     if bytes == 0 {
         return Ok(());
@@ -165,14 +163,10 @@ pub fn zero(address: u64, bytes: u64) -> Result<()> {
     );
     let is_whole = bytes == buffer.bytes;
     buffer.device.synchronize()?;
+    let side = buffer.device.side_stream()?;
     // SAFETY: the range lies in the buffer, which we hold.
-    unsafe {
-        buffer.device.side_stream()?.zero(address, if is_whole { with_room(bytes) } else { bytes })
-    }?;
-    if let Some(watcher) = buffer.watcher().filter(|_| is_whole) {
-        watcher.forget_fault();
-    }
-    Ok(())
+    unsafe { side.zero(address, if is_whole { allocated_bytes(bytes) } else { bytes }) }?;
+    buffer.status().filter(|_| is_whole).map_or(Ok(()), |status| status.reset(&*side))
 }
 
 pub fn enable_peer(ordinal: i64) -> Result<()> {
@@ -185,13 +179,13 @@ pub fn check(my_flags: u64) -> Result<()> {
     let flags = Lookup::new().own("my_flags", my_flags)?;
     let no_flags =
         || error!(InvalidArgument, "my_flags has {} bytes, which is no size of flags", flags.bytes);
-    flags.watcher().ok_or_else(no_flags)?.check()
+    flags.status().ok_or_else(no_flags)?.check()
 }
 
 impl Buffer {
-    pub fn watcher(&self) -> Option<&Watcher> {
+    pub fn status(&self) -> Option<&Status> {
         match &self.origin {
-            Origin::Allocated { watcher, .. } => watcher.as_ref(),
+            Origin::Allocated { status, .. } => status.as_ref(),
             Origin::Imported(_) => None,
         }
     }

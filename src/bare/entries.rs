@@ -1,15 +1,17 @@
-//! The kernels on a host's buffers.
+//! The kernels on an application's buffers.
 //!
 //! # Safety
 //! As far as the platform cannot check them, the arrays and `seq` are valid until the kernel ends.
 
-use super::STAGE_BYTES;
-use super::group::{Buffers, Found};
-use crate::algorithm::{Algorithm, MAX_BARE_NORM_ROWS, WHT6_GROUP};
-use crate::dtype::Dtype;
+use super::LAMPORT_BYTES;
+use super::group::{Buffers, CheckedBuffers};
+use crate::abi::r4d_rmsnorm;
+use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure, error};
-use crate::fused::RmsNorm;
-use crate::launch::{Array, Call};
+use crate::launch::Array;
+use crate::launch::sources::{self, Source};
+use crate::ops::allreduce_rmsnorm::{self, MAX_BARE_ROWS};
+use crate::ops::{Kernel, WHT6_GROUP, arrays};
 use crate::platform::{Platform, Stream};
 
 /// Two steps of one group.
@@ -26,13 +28,13 @@ pub struct Message {
 }
 
 impl Message {
-    /// Checks it, and gives the call by the algorithm that its length and dtype `choose`.
-    fn call<const W: usize>(
+    /// Checks the message, and launches the kernel that `choose` gives for its length and dtype.
+    unsafe fn launch<const W: usize>(
         &self,
-        found: &Found<W>,
+        found: &CheckedBuffers<W>,
         stream: Stream,
-        choose: impl FnOnce(u64, Dtype) -> Result<Algorithm>,
-    ) -> Result<Call<'static>> {
+        choose: impl FnOnce(u64, Dtype) -> Result<&'static Source>,
+    ) -> Result<()> {
         let dtype = Dtype::try_from(self.dtype).ok().filter(|dtype| Dtype::TUNED.contains(dtype));
         let dtype = dtype.ok_or_else(|| {
             error!(
@@ -43,12 +45,15 @@ impl Message {
         ensure!(self.numel >= 0, InvalidArgument, "numel is {}", self.numel);
         let (numel, device) = (self.numel as u64, found.device());
         found.check_fits(numel, dtype)?;
-        let algorithm = choose(numel, dtype)?;
+        let kernel = Kernel::of(choose(numel, dtype)?);
         let input = Array::checked(device, "inp", self.input, numel, dtype, stream)?;
         let output = Array::checked(device, "out", self.output, numel, dtype, stream)?;
         input.check_in_place_or_apart(&output, 0)?;
         found.check_apart(&input).and(found.check_apart(&output))?;
-        Ok(Call::new(algorithm, dtype, input.address, output.address, input.bytes))
+        let message = arrays::Message::new(input.address, output.address, input.bytes);
+        // SAFETY: the buffers were checked, and freeing one waits for the device. The caller vouches
+        // for the arrays.
+        unsafe { found.group(stream).launch(&kernel.code, (dtype, Reduce::Sum), &message, stream) }
     }
 }
 
@@ -59,61 +64,66 @@ pub unsafe fn exact<const W: usize>(
 ) -> Result<()> {
     let found = buffers.find(stream)?;
     let lamport_limit = match found.device().platform() {
-        Platform::Host => 512,
-        _ => STAGE_BYTES,
+        Platform::Cpu => 512,
+        _ => LAMPORT_BYTES,
     };
-    // Bare ranks agree on nothing beforehand, so this may depend on nothing else.
-    let call = message.call(&found, stream, |numel, dtype| {
+    // Bare ranks agree on nothing beforehand, so the kernel may depend on nothing else.
+    let choose = |numel: u64, dtype: Dtype| {
         Ok(match W {
             // Two-shot saves a third of the bytes on the wire, but needs ranks that know their numbers.
             3 if (ONE_TRIP_BYTES + 1..=lamport_limit).contains(&(numel * dtype.size())) => {
-                Algorithm::AllreduceTwoshotLamport
+                &sources::ALLREDUCE_TWOSHOT_LAMPORT
             }
-            _ if numel * dtype.size() <= lamport_limit => Algorithm::AllreduceLamport,
-            3 => Algorithm::AllreduceTwoshot,
-            _ => Algorithm::AllreduceFlag,
+            _ if numel * dtype.size() <= lamport_limit => &sources::ALLREDUCE_LAMPORT,
+            3 => &sources::ALLREDUCE_TWOSHOT,
+            _ => &sources::ALLREDUCE_FLAG,
         })
-    })?;
-    // SAFETY: the buffers were checked, and freeing one waits for the device.
-    unsafe { found.group().launch(&call, stream) }
+    };
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { message.launch(&found, stream, choose) }
 }
 
 pub unsafe fn wht6(buffers: &Buffers<2>, message: &Message, stream: Stream) -> Result<()> {
     let found = buffers.find(stream)?;
-    let call = message.call(&found, stream, |numel, dtype| {
-        ensure!(dtype.is_half(), Unsupported, "wht6 takes bf16 or fp16, not {}", dtype.name());
+    let choose = |numel: u64, dtype: Dtype| {
+        ensure!(
+            Dtype::HALF.contains(&dtype),
+            Unsupported,
+            "wht6 takes bf16 or fp16, not {}",
+            dtype.name()
+        );
         ensure!(
             numel.is_multiple_of(WHT6_GROUP),
             Unsupported,
             "numel is {numel}; wht6 needs a multiple of {WHT6_GROUP}"
         );
         ensure!(
-            found.group().slot_bytes >= LEAST_WHT6_SLOT_BYTES,
+            found.scratch_bytes >= LEAST_WHT6_SLOT_BYTES,
             Unsupported,
             "wht6 needs a slot of at least {LEAST_WHT6_SLOT_BYTES} bytes"
         );
-        Ok(Algorithm::AllreduceWht6)
-    })?;
-    // SAFETY: as in `exact`.
-    unsafe { found.group().launch(&call, stream) }
+        Ok(&sources::ALLREDUCE_WHT6)
+    };
+    // SAFETY: the caller vouches for the arrays.
+    unsafe { message.launch(&found, stream, choose) }
 }
 
-pub unsafe fn rmsnorm(buffers: &Buffers<2>, norm: &RmsNorm, stream: Stream) -> Result<()> {
+pub unsafe fn rmsnorm(buffers: &Buffers<2>, norm: &r4d_rmsnorm, stream: Stream) -> Result<()> {
     let found = buffers.find(stream)?;
     let rows = norm.rows;
-    ensure!(
-        rows <= MAX_BARE_NORM_ROWS,
-        Unsupported,
-        "rows is {rows}; the limit is {MAX_BARE_NORM_ROWS}"
-    );
-    found.check_fits(rows.saturating_mul(norm.cols), norm.dtype)?;
+    ensure!(rows <= MAX_BARE_ROWS, Unsupported, "rows is {rows}; the limit is {MAX_BARE_ROWS}");
+    found.check_fits(rows.saturating_mul(norm.cols), Dtype::Bf16)?;
     for (name, address) in [
-        ("residual", norm.residual),
-        ("scale_out", norm.scale_out),
-        ("residual_out", norm.residual_out),
+        ("residual", norm.residual as u64),
+        ("scale_out", norm.scale_out as u64),
+        ("residual_out", norm.residual_out as u64),
     ] {
         ensure!(address != 0 || rows == 0, InvalidArgument, "{name} is null");
     }
-    // SAFETY: as in `exact`.
-    unsafe { norm.launch(&found.group(), stream, |array| found.check_apart(array)) }
+    let checked = allreduce_rmsnorm::check(norm, found.device(), stream)?;
+    checked.arrays.iter().try_for_each(|array| found.check_apart(array))?;
+    let kernel = Kernel::of(&sources::ALLREDUCE_RMSNORM_LAMPORT);
+    // SAFETY: the buffers were checked, and their Lamport buffers hold the longest row. The caller
+    // vouches for the arrays.
+    unsafe { checked.launch(&found.group(stream), kernel, stream) }
 }

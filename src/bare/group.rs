@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::buffers::{Buffer, Lookup, Origin};
-use super::{AR_MAX_BLOCKS, FLAG_BYTES_PER_PEER, STAGE_BYTES, world_of_flags};
+use super::{AR_MAX_BLOCKS, FLAG_BYTES_PER_PEER, LAMPORT_BYTES, world_of_flags};
+use crate::abi::PACK_BYTES;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
-use crate::launch::{Array, Group, Program};
-use crate::platform::abi::{Inbox, PACK_BYTES};
+use crate::launch::{Array, Group, Inbox, Program};
 use crate::platform::{Device, Stream};
+use crate::transport::Abilities;
 
 /// A pointer, with the name that the entry point gives it.
 pub type Named = (&'static str, u64);
@@ -22,49 +23,53 @@ pub struct Buffers<const W: usize> {
     pub rank: i64,
 }
 
-/// Buffers that have proved right.
-pub struct Found<const W: usize> {
+/// Buffers that have been checked.
+pub struct CheckedBuffers<const W: usize> {
     scratch: [Arc<Buffer>; W],
     flags: [Arc<Buffer>; W],
     inboxes: [Inbox; W],
     program: &'static Program,
     seq: Array,
     rank: u32,
-    slot_bytes: u64,
+    pub scratch_bytes: u64,
 }
 
-impl<const W: usize> Found<W> {
+impl<const W: usize> CheckedBuffers<W> {
     pub fn device(&self) -> &'static dyn Device {
         self.program.device()
     }
 
-    pub fn group(&self) -> Group<'_> {
+    pub fn group(&self, stream: Stream) -> Group<'_> {
         Group {
             program: self.program,
-            watcher: self.flags[0].watcher().expect("own flags have a watcher"),
+            status: self.flags[0].status().expect("own flags have a status"),
             rank: self.rank,
             inboxes: &self.inboxes,
-            sharers: W as u32,
+            ranks_per_gpu: W as u32,
+            abilities: Abilities::P2P,
             multicast: 0,
-            seq: self.seq.address,
-            stage_bytes: STAGE_BYTES,
-            slot_bytes: self.slot_bytes,
-            trims_argument: false,
+            counters: self.seq.address,
+            lamport_bytes: LAMPORT_BYTES,
+            scratch_bytes: self.scratch_bytes,
+            trims_argument: self
+                .device()
+                .is_capturing(stream)
+                .is_ok_and(|is_capturing| !is_capturing),
         }
     }
 
     pub fn check_fits(&self, numel: u64, dtype: Dtype) -> Result<()> {
         ensure!(
-            numel <= self.slot_bytes / dtype.size(),
+            numel <= self.scratch_bytes / dtype.size(),
             Unsupported,
             "{numel} elements of {} do not fit a slot of {} bytes; use a larger max_bytes, or fall back",
             dtype.name(),
-            self.slot_bytes
+            self.scratch_bytes
         );
         Ok(())
     }
 
-    /// Refuses an array of the host's that lies in the group's own memory.
+    /// Refuses an array of the application's that lies in the group's own memory.
     pub fn check_apart(&self, array: &Array) -> Result<()> {
         array.check_apart(&self.seq).and(self.check_outside_buffers(array))
     }
@@ -84,7 +89,7 @@ impl<const W: usize> Found<W> {
 }
 
 impl<const W: usize> Buffers<W> {
-    pub fn find(&self, stream: Stream) -> Result<Found<W>> {
+    pub fn find(&self, stream: Stream) -> Result<CheckedBuffers<W>> {
         let &Self { rank, slot16, .. } = self;
         ensure!(
             (0..W as i64).contains(&rank),
@@ -93,8 +98,8 @@ impl<const W: usize> Buffers<W> {
             W - 1
         );
         ensure!(slot16 > 0, InvalidArgument, "slot16 is {slot16}; it must be max_bytes / 16");
-        let slot_bytes = (slot16 as u64).saturating_mul(PACK_BYTES);
-        let [scratch, flags] = self.look_up(slot_bytes)?;
+        let scratch_bytes = (slot16 as u64).saturating_mul(PACK_BYTES);
+        let [scratch, flags] = self.look_up(scratch_bytes)?;
         let Origin::Allocated { program, .. } = &flags[0].origin else {
             unreachable!("own flags were allocated here")
         };
@@ -106,12 +111,20 @@ impl<const W: usize> Buffers<W> {
             scratch: scratch[i].address,
         });
         inboxes[..=rank as usize].rotate_left(1);
-        let found = Found { scratch, flags, inboxes, program, seq, rank: rank as u32, slot_bytes };
+        let found = CheckedBuffers {
+            scratch,
+            flags,
+            inboxes,
+            program,
+            seq,
+            rank: rank as u32,
+            scratch_bytes,
+        };
         found.check_outside_buffers(&seq).map(|()| found)
     }
 
-    /// The scratch and the flags, once their sizes prove right.
-    fn look_up(&self, slot_bytes: u64) -> Result<[[Arc<Buffer>; W]; 2]> {
+    /// The scratch and the flags, once their sizes have been checked.
+    fn look_up(&self, scratch_bytes: u64) -> Result<[[Arc<Buffer>; W]; 2]> {
         let lookup = Lookup::new();
         let find = |pointers: &[Named; W]| {
             array_util::try_from_fn(|i| match pointers[i] {
@@ -135,7 +148,7 @@ impl<const W: usize> Buffers<W> {
                 peers * FLAG_BYTES_PER_PEER
             );
         }
-        let needed = slot_bytes.saturating_mul(2 * peers);
+        let needed = scratch_bytes.saturating_mul(2 * peers);
         for ((name, _), buffer) in self.scratch.iter().zip(&scratch) {
             ensure!(
                 buffer.bytes >= needed,

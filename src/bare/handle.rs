@@ -1,10 +1,10 @@
-//! The bytes that a host carries from one rank to another.
+//! The bytes that an application carries from one rank to another.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, ensure};
 use crate::identity::{check_build, this_build, this_process};
-use crate::platform::{Platform, Ticket};
+use crate::platform::{IpcHandle, Platform};
 
 pub const HANDLE_BYTES: usize = size_of::<Handle>();
 const MAGIC: [u8; 4] = *b"r4d\x01";
@@ -21,9 +21,9 @@ pub struct Handle {
     process: [u64; 2],
     /// Numbers the exporter's allocations.
     pub serial: u64,
-    /// As the host asked.
+    /// As the application asked.
     pub bytes: u64,
-    pub ticket: Ticket,
+    pub ipc_handle: IpcHandle,
     /// Why the exporter failed its self-test; empty if it passed.
     failure: [u8; 120],
 }
@@ -41,10 +41,10 @@ impl Handle {
         platform: Platform,
         serial: u64,
         bytes: u64,
-        ticket: Ticket,
-        verdict: &Result<()>,
+        ipc_handle: IpcHandle,
+        outcome: &Result<()>,
     ) -> Result<Self> {
-        let failure = verdict.as_ref().err().map(ToString::to_string).unwrap_or_default();
+        let failure = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
         let mut handle = Self {
             magic: MAGIC,
             release: padded(this_build()),
@@ -53,7 +53,7 @@ impl Handle {
             process: this_process()?,
             serial,
             bytes,
-            ticket,
+            ipc_handle,
             failure: padded(&failure),
         };
         handle.checksum = handle.expected_checksum();
@@ -114,8 +114,8 @@ mod tests {
 
     #[test]
     fn a_failed_self_test_travels_to_the_peer() {
-        let verdict = Err(error!(Unsupported, "a wrong sum"));
-        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &verdict).unwrap();
+        let outcome = Err(error!(Unsupported, "a wrong sum"));
+        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &outcome).unwrap();
         let expected =
             (ErrorKind::Unsupported, "the peer failed its self-test: a wrong sum".into());
         assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Cuda), expected);
@@ -125,7 +125,7 @@ mod tests {
     fn another_release_or_platform_is_a_mismatch() {
         let mut handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &Ok(())).unwrap();
         assert!(Handle::parse(bytemuck::bytes_of(&handle), Platform::Cuda).is_ok());
-        assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Host).0, ErrorKind::Mismatch);
+        assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Cpu).0, ErrorKind::Mismatch);
         handle.release = padded("99.0.0");
         let (kind, message) = refusal(&bytemuck::bytes_of(&handle)[..100], Platform::Cuda);
         assert!(kind == ErrorKind::Mismatch && message.contains("99.0.0"), "{message}");

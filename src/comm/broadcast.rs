@@ -1,18 +1,20 @@
-//! The chunked broadcast, and the barrier.
+//! The chunked broadcast.
 //!
-//! A broadcast is an agreement, a launch for each chunk, and a closing agreement. If every rank has a
-//! progress callback, they also vote after each callback, and can stop without harm to the group.
+//! A broadcast is a barrier at which the ranks compare their arguments, a launch for each chunk, and a
+//! closing barrier. If every rank has a progress callback, the ranks also pass a barrier after each
+//! callback. They can then stop without harm to the group.
 
 use std::ops::ControlFlow;
 
 use super::Communicator;
-use crate::algorithm::Algorithm;
-use crate::dtype::Dtype;
+use crate::abi::BarrierArguments;
+use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure, error};
 use crate::interrupt;
-use crate::launch::{Array, Call};
+use crate::launch::{Array, Group};
+use crate::ops::arrays::Message;
+use crate::ops::{Op, barrier};
 use crate::platform::Stream;
-use crate::platform::abi::Terms;
 
 /// How far a broadcast has come. A resumed one counts what it skipped as completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,18 +41,13 @@ pub struct Broadcast<'a> {
     pub progress: Option<&'a mut dyn FnMut(Progress) -> ControlFlow<()>>,
 }
 
-/// What the words of a broadcast's `Terms` are.
-const TERM_NAMES: [&str; 5] = ["root", "dtype", "length", "max_chunk_bytes", "start_element"];
+/// What the words of a broadcast's `BarrierArguments` are.
+const WORD_NAMES: [&str; 5] = ["root", "dtype", "length", "max_chunk_bytes", "start_element"];
+
+// The second word has the element size above the dtype.
+const _: () = assert!(Dtype::COUNT <= 1 << 8);
 
 impl Communicator {
-    /// Enqueues a barrier: later work on `stream` waits until every rank has reached its own.
-    ///
-    /// # Safety
-    /// As for [`enqueue`](Self::enqueue).
-    pub unsafe fn enqueue_barrier(&self, stream: Stream) -> Result<()> {
-        self.agree(Terms { words: [u64::MAX; 5], ..Terms::default() }, stream).map(drop)
-    }
-
     /// Copies the root's `numel` elements at `address` over every other rank's.
     ///
     /// # Safety
@@ -60,7 +57,20 @@ impl Communicator {
         address: u64,
         numel: u64,
         dtype: Dtype,
-        mut options: Broadcast,
+        options: Broadcast,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the array.
+        unsafe { self.enqueue_broadcast_by(None, (address, numel, dtype), options, stream) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_broadcast_by(
+        &self,
+        kernel: Option<&str>,
+        (address, numel, dtype): (u64, u64, Dtype),
+        options: Broadcast,
         stream: Stream,
     ) -> Result<()> {
         let Broadcast { root, start_element: start, .. } = options;
@@ -92,29 +102,50 @@ impl Communicator {
             Dtype::U8,
             stream,
         )?;
-        let listens = options.progress.is_some();
+        let query = self.query_for(Op::Broadcast, Dtype::U8, array.bytes, Reduce::Sum);
+        let (kernel, mut addresses) = (self.kernel(Op::Broadcast, &query, kernel)?, None);
+        let registered = self.registered(kernel, &array, &array, &mut addresses);
+        let launch_chunk = |group: &Group, first: u64| {
+            let (offset, bytes) = (first * width, chunk.min(numel - first) * width);
+            let mut registered = registered.copied();
+            for arrays in registered.iter_mut().flatten() {
+                arrays.input += if arrays.input == 0 { 0 } else { offset };
+                arrays.output += if arrays.output == 0 { 0 } else { offset };
+            }
+            let (at, registered) = (address + offset, registered.as_ref());
+            let message = Message { root, registered, ..Message::new(at, at, bytes) };
+            // SAFETY: the chunk lies in the array, for which the caller vouches.
+            unsafe { group.launch(&kernel.code, (dtype, Reduce::Sum), &message, stream) }
+        };
+        let mut chunks = (start..numel).step_by(chunk as usize);
+        let words = [root.into(), width << 8 | dtype as u64, numel, budget, start];
+
+        let Some(progress) = options.progress else {
+            let arguments = BarrierArguments { words, ..Default::default() };
+            return self.in_order(stream, |group| {
+                barrier::launch(group, barrier::usual_kernel(), &arguments, stream)?;
+                chunks.try_for_each(|first| launch_chunk(group, first))?;
+                // A peer may have a callback, and no rank may finish before that has had its say.
+                barrier::launch(group, barrier::usual_kernel(), &arguments, stream)
+            });
+        };
         ensure!(
-            !(listens && self.device().is_capturing(stream)?),
+            !self.device().is_capturing(stream)?,
             InvalidArgument,
             "a broadcast with progress blocks, so it cannot be captured in a graph"
         );
-
-        let words = [root.into(), width << 8 | dtype as u64, numel, budget, start];
-        let terms = Terms { listens: listens.into(), stops: 0, words };
-        let all_listen = self.agree(terms, stream)?;
+        let all_have_callbacks = self.blocking_barrier(words, false, stream)?;
         let mut report = |done: u64| {
-            let Some(progress) = options.progress.as_mut() else { return Ok(()) };
             self.wait_for_last_call()?;
-            let (completed_chunks, total_chunks) = (done.div_ceil(chunk), numel.div_ceil(chunk));
             let now = Progress {
                 completed_elements: done,
                 total_elements: numel,
-                completed_chunks,
-                total_chunks,
+                completed_chunks: done.div_ceil(chunk),
+                total_chunks: numel.div_ceil(chunk),
             };
             let stops = interrupt::call_back(|| progress(now)).is_break();
-            if all_listen {
-                self.agree(Terms { stops: stops.into(), ..terms }, stream)?;
+            if all_have_callbacks {
+                self.blocking_barrier(words, stops, stream)?;
             } else if stops {
                 // The other ranks have queued every chunk, and only a fault can stop those.
                 self.abort();
@@ -126,53 +157,35 @@ impl Communicator {
             );
             Ok(())
         };
-
         report(start)?;
-        let offers = self.regions.read().offers(None, Some(&array));
-        for first in (start..numel).step_by(chunk as usize) {
-            let (offset, count) = (first * width, chunk.min(numel - first));
-            let mut offers = offers;
-            offers
-                .iter_mut()
-                .filter(|offer| offer.output != 0)
-                .for_each(|offer| offer.output += offset);
-            let at = address + offset;
-            let call = Call {
-                root,
-                offers: Some(&offers),
-                ..Call::new(Algorithm::BroadcastChunked, dtype, at, at, count * width)
-            };
-            // SAFETY: the chunk lies in the array, for which the caller vouches.
-            self.in_order(stream, |group| unsafe { group.launch(&call, stream) })?;
-            report(first + count)?;
+        for first in chunks {
+            self.in_order(stream, |group| launch_chunk(group, first))?;
+            report(numel.min(first.saturating_add(chunk)))?;
         }
-        // No rank may finish before every callback has had its last word.
-        if !all_listen {
-            self.agree(terms, stream)?;
+        if !all_have_callbacks {
+            self.blocking_barrier(words, false, stream)?;
         }
         Ok(())
     }
 
-    /// Runs the `agree` kernel. A rank that listens waits for it, and learns whether all do.
-    fn agree(&self, terms: Terms, stream: Stream) -> Result<bool> {
-        // SAFETY: it touches only the workspace.
-        self.in_order(stream, |group| unsafe { group.launch(&Call::agree(terms), stream) })?;
-        if terms.listens == 0 {
-            return Ok(false);
-        }
+    /// Runs a barrier and waits for it. The result says whether every rank waited for it too.
+    fn blocking_barrier(&self, words: [u64; 5], stops: bool, stream: Stream) -> Result<bool> {
+        let arguments = BarrierArguments { awaits_result: 1, requests_stop: stops.into(), words };
+        self.in_order(stream, |group| {
+            barrier::launch(group, barrier::usual_kernel(), &arguments, stream)
+        })?;
         self.wait_for_last_call()?;
-        let outcome = self.health.watcher.outcome();
-        match (outcome.dissenter.checked_sub(1), outcome.stopper.checked_sub(1)) {
-            (Some(rank), _) => Err(error!(
-                Mismatch,
-                "rank {rank} gave this broadcast another {}",
-                TERM_NAMES[usize::from(outcome.word)]
-            )),
-            (_, Some(rank)) if terms.stops == 0 => Err(error!(
+        let result = self.health.status.barrier_result();
+        match (result.differing_rank.checked_sub(1), result.stopping_rank.checked_sub(1)) {
+            (Some(rank), _) => {
+                let name = WORD_NAMES[usize::from(result.word)];
+                Err(error!(Mismatch, "rank {rank} gave this broadcast another {name}"))
+            }
+            (_, Some(rank)) if !stops => Err(error!(
                 PeerFailed,
                 "the progress callback of rank {rank} stopped the broadcast"
             )),
-            _ => Ok(outcome.all_listen != 0),
+            _ => Ok(result.all_await != 0),
         }
     }
 }

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use super::Communicator;
 use super::order::Counts;
-use super::{Communicator, release};
+use crate::bootstrap::Departure;
 use crate::error::{ErrorKind, Result};
 use crate::interrupt::Interrupts;
-use crate::launch::Departure;
+use crate::transport::release;
 
 /// How long a rank keeps memory that its peers have mapped by IPC handle, for them to unmap it.
-const UNMAP_PATIENCE: Duration = Duration::from_millis(700);
+const UNMAP_TIMEOUT: Duration = Duration::from_millis(700);
 
 impl Communicator {
     /// Waits for this rank's collectives, on any stream and in launched graphs, and gives the error
@@ -68,7 +69,7 @@ impl Communicator {
         }
         // If the driver has failed, its kernels have ended, and its other calls have said so.
         let interrupted = self.wait_for_own_work().err().filter(|e| e.kind() == ErrorKind::Aborted);
-        let outcome = self.health.watcher.check_unreported();
+        let outcome = self.health.status.check_unreported();
         self.health.announce(Departure::Closed);
         self.health.set_workspaces(&[]);
 
@@ -80,26 +81,26 @@ impl Communicator {
             is_borrowed |= region.is_borrowed;
         }
         release::flush(self.device());
-        let patience = if is_borrowed { UNMAP_PATIENCE } else { Duration::ZERO };
-        let parted = self.part_from_peers(patience);
+        let timeout = if is_borrowed { UNMAP_TIMEOUT } else { Duration::ZERO };
+        let unmapped = self.wait_for_unmapping(timeout);
         drop(regions);
         self.workspace.allocation = None;
         release::flush(self.device());
-        interrupted.map_or(parted, Err).and(outcome)
+        interrupted.map_or(unmapped, Err).and(outcome)
     }
 
     /// Tells the peers that this rank has unmapped their memory, and waits for them to say the same.
     /// Only an interrupt is an error.
-    fn part_from_peers(&mut self, patience: Duration) -> Result<()> {
-        let meeting = &mut self.peers.get_mut().meeting;
-        meeting.timeout = meeting.timeout.min(patience);
+    fn wait_for_unmapping(&mut self, timeout: Duration) -> Result<()> {
+        let bootstrap = &mut self.transport.get_mut().bootstrap;
+        bootstrap.timeout = bootstrap.timeout.min(timeout);
         if let Some(liveness) = self.health.liveness.get() {
             liveness.hang_up();
-            liveness.wait_for_hang_ups(Instant::now() + meeting.timeout);
+            liveness.wait_for_hang_ups(Instant::now() + bootstrap.timeout);
             return Ok(());
         }
-        meeting.health = None;
-        match meeting.vote("close", Ok(())) {
+        bootstrap.stops = None;
+        match bootstrap.vote("close", Ok(())) {
             Err(cause) if cause.kind() == ErrorKind::Aborted => Err(cause),
             _ => Ok(()),
         }

@@ -1,19 +1,17 @@
-//! Every collective but broadcast: check the arrays, choose a kernel, launch.
+//! Every collective but broadcast: check the arguments, take the route's kernel, and launch it.
 
-use super::{Communicator, Layout};
-use crate::algorithm::{Algorithm, Op, Protocol};
+use super::Communicator;
+use crate::abi::{BarrierArguments, r4d_markov, r4d_rmsnorm, r4d_sampling};
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure, error};
-use crate::fused::{RmsNorm, Sample};
-use crate::launch::{Array, Call};
+use crate::ops::arrays::Message;
+use crate::ops::{Op, Query, allreduce_rmsnorm, barrier, sample_top32};
 use crate::platform::Stream;
-use crate::platform::abi::{MAX_RANKS, Offer};
-use crate::select::{self, Query, table};
 
 /// One collective on raw addresses. All ranks give the same values, except for the addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
-    /// `Allreduce`, `ReduceScatter` or `AllGather`.
+    /// An op on an input and an output: `Allreduce`, `ReduceScatter` or `AllGather`.
     pub op: Op,
     pub input: u64,
     pub output: u64,
@@ -22,109 +20,86 @@ pub struct Request<'a> {
     pub dtype: Dtype,
     /// An all-gather ignores it.
     pub reduce: Reduce,
-    /// Forces a row of the kernel table.
+    /// Forces a kernel, by its name.
     pub kernel: Option<&'a str>,
 }
 
 impl Communicator {
-    /// Enqueues a collective on `stream`, after this communicator's earlier ones on any stream; on the
-    /// CPU, runs it.
+    /// Enqueues a collective on `stream`, after this communicator's earlier ones on any stream. On the
+    /// CPU, it runs the collective.
     ///
     /// # Safety
-    /// The arrays stay valid, and otherwise unused, until it has run. If it is captured, the
-    /// replays of its graph overlap no other collective of this communicator.
+    /// The arrays stay valid, and otherwise unused, until the collective has run. If it is captured,
+    /// the replays of its graph overlap no other collective of this communicator.
     pub unsafe fn enqueue(&self, request: &Request, stream: Stream) -> Result<()> {
-        let &Request { op, numel, dtype, .. } = request;
-        let (world, rank) = (u64::from(self.world_size()), u64::from(self.rank));
-        let (output_numel, reduce) = match op {
-            Op::Allreduce => (numel, request.reduce),
-            Op::ReduceScatter => {
-                ensure!(
-                    numel.is_multiple_of(world),
-                    InvalidArgument,
-                    "{numel} elements do not split among {world} ranks"
-                );
-                (numel / world, request.reduce)
-            }
-            Op::AllGather => (numel.saturating_mul(world), Reduce::Sum),
-            _ => return Err(error!(InvalidArgument, "{} is not for enqueue", op.name())),
-        };
-        let input = Array::checked(self.device(), "inp", request.input, numel, dtype, stream)?;
-        let output =
-            Array::checked(self.device(), "out", request.output, output_numel, dtype, stream)?;
-        let (part, whole) = if op == Op::AllGather { (&input, &output) } else { (&output, &input) };
-        whole.check_in_place_or_apart(
-            part,
-            if op == Op::Allreduce { 0 } else { rank * part.bytes },
-        )?;
+        let (&Request { op, input, output, numel, dtype, .. }, spec) = (request, request.op.spec());
+        let not_here = || error!(InvalidArgument, "{} is not for enqueue", op.name());
+        ensure!(op != Op::Broadcast, InvalidArgument, "{}", not_here());
+        let place = (self.rank.into(), self.world_size().into());
+        let shape = spec.arrays.as_ref().ok_or_else(not_here)?;
+        let arrays = shape.check(self.device(), place, (input, output), (numel, dtype), stream)?;
+        let query = self.query_for(op, dtype, numel, request.reduce);
+        let kernel = self.kernel(op, &query, request.kernel)?;
 
-        let query = || self.query_for(dtype, numel, reduce);
-        let algorithm = match request.kernel {
-            Some(name) => forced(op, name, &query())?,
-            None => self
-                .choices
-                .of((op, dtype, numel, reduce), || select::cheapest(op, &query(), &self.setting)),
-        };
-        let mut room = None;
-        let offers = self.offers(algorithm, &input, &output, &mut room);
-        let call = Call {
-            reduce,
-            offers,
-            ..Call::new(algorithm, dtype, input.address, output.address, part.bytes)
+        let mut addresses = None;
+        let message = Message {
+            registered: self.registered(kernel, &arrays.input, &arrays.output, &mut addresses),
+            ..Message::new(input, output, arrays.shard_bytes)
         };
         // SAFETY: the workspace outlives the kernel, and the caller vouches for the arrays.
-        self.in_order(stream, |group| unsafe { group.launch(&call, stream) })
+        self.in_order(stream, |group| unsafe {
+            group.launch(&kernel.code, (dtype, query.reduce), &message, stream)
+        })
+    }
+
+    /// Enqueues a barrier: later work on `stream` waits until every rank has reached its own.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub unsafe fn enqueue_barrier(&self, stream: Stream) -> Result<()> {
+        self.enqueue_barrier_by(None, stream)
+    }
+
+    pub(crate) fn enqueue_barrier_by(&self, kernel: Option<&str>, stream: Stream) -> Result<()> {
+        let query = self.query_for(Op::Barrier, Dtype::U8, 0, Reduce::Sum);
+        let kernel = self.kernel(Op::Barrier, &query, kernel)?;
+        // No broadcast has these words.
+        let arguments = BarrierArguments { words: [u64::MAX; 5], ..Default::default() };
+        self.in_order(stream, |group| barrier::launch(group, kernel, &arguments, stream))
     }
 
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
-    pub(crate) unsafe fn enqueue_rmsnorm(&self, norm: &RmsNorm, stream: Stream) -> Result<()> {
-        // SAFETY: the layout's stages hold the longest row, and the caller vouches for the rest.
-        self.in_order(stream, |group| unsafe { norm.launch(group, stream, |_| Ok(())) })
-    }
-
-    /// # Safety
-    /// As for [`enqueue`](Self::enqueue).
-    pub(crate) unsafe fn enqueue_sample(&self, sample: &Sample, stream: Stream) -> Result<()> {
-        let tally = self.workspace.start + Layout::TALLY;
-        // SAFETY: the tally lies in the workspace, and the caller vouches for the rest.
-        self.in_order(stream, |group| unsafe { sample.launch(group, tally, stream) })
-    }
-
-    /// The arrays that `algorithm` could use where they lie, or `None` if it never does.
-    #[inline]
-    fn offers<'a>(
+    pub(crate) unsafe fn enqueue_rmsnorm(
         &self,
-        algorithm: Algorithm,
-        input: &Array,
-        output: &Array,
-        room: &'a mut Option<[Offer; MAX_RANKS]>,
-    ) -> Option<&'a [Offer; MAX_RANKS]> {
-        let (reads, writes) = match algorithm {
-            _ if algorithm.protocol() == Protocol::Lamport || algorithm.uses_multicast() => {
-                return None;
-            }
-            // Every rank reads all of every input there, so none may be overwritten.
-            Algorithm::AllreduceFlag => (input.address != output.address, false),
-            Algorithm::ReduceScatterDirect => (true, false),
-            _ => (true, true),
-        };
-        let regions = self.regions.read();
-        if regions.by_start.is_empty() {
-            return Some(&[Offer { input: 0, output: 0 }; MAX_RANKS]);
-        }
-        Some(room.insert(regions.offers(reads.then_some(input), writes.then_some(output))))
+        call: &r4d_rmsnorm,
+        kernel: Option<&str>,
+        stream: Stream,
+    ) -> Result<()> {
+        let (op, checked) =
+            (Op::AllreduceRmsnorm, allreduce_rmsnorm::check(call, self.device(), stream)?);
+        let kernel =
+            self.kernel(op, &self.query_for_rows(op, checked.dtype, call.rows, call.cols), kernel)?;
+        // SAFETY: the layout's Lamport buffers hold the longest row, and the caller vouches for the
+        // arrays.
+        self.in_order(stream, |group| unsafe { checked.launch(group, kernel, stream) })
     }
-}
 
-/// A multimem row runs even where there is no multicast, over a loop on the peers.
-fn forced(op: Op, name: &str, query: &Query) -> Result<Algorithm> {
-    let rows = || table::rows(op).filter_map(|row| Some((row, row.algorithm?)));
-    let (row, algorithm) =
-        rows().find(|(row, _)| row.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            let names: Vec<_> = rows().map(|(row, _)| row.name()).collect();
-            error!(InvalidArgument, "kernel {name:?} is none of {}", names.join(", "))
-        })?;
-    row.admits(query).map_err(|reason| error!(Unsupported, "{} {reason}", row.name()))?;
-    Ok(algorithm)
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_sample(
+        &self,
+        call: &r4d_sampling,
+        markov: Option<r4d_markov>,
+        kernel: Option<&str>,
+        stream: Stream,
+    ) -> Result<()> {
+        let (op, checked) =
+            (Op::SampleTop32, sample_top32::check(call, markov, self.device(), stream)?);
+        // The ranks' shards may differ in size, and the kernel must not depend on that.
+        let query = Query { cols: None, ..self.query_for_rows(op, checked.dtype, call.rows, 1) };
+        let kernel = self.kernel(op, &query, kernel)?;
+        // SAFETY: the caller vouches for the arrays.
+        self.in_order(stream, |group| unsafe { checked.launch(group, kernel, stream) })
+    }
 }

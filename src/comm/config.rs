@@ -1,11 +1,11 @@
-//! What a host chooses when it creates a communicator.
+//! What an application chooses when it creates a communicator.
 
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::algorithm::MAX_MESSAGE_BYTES;
+use crate::abi::MAX_RANKS;
 use crate::error::{Error, Result, ensure, error};
-use crate::platform::abi::MAX_RANKS;
+use crate::launch::MAX_MESSAGE_BYTES;
 use crate::platform::{Device, Platform};
 use crate::settings;
 
@@ -17,9 +17,9 @@ pub const DEFAULT_MAX_BYTES: u64 = 8 << 20;
 pub enum Place {
     Cpu,
     /// The GPU with this ordinal, or else the thread's current one. As in PyTorch, `cuda` means
-    /// either vendor's: the one that the host uses, or that `R4D_PLATFORM` names.
+    /// either vendor's: the one that the application uses, or that `R4D_PLATFORM` names.
     Gpu(Option<u32>),
-    /// Likewise, but AMD's whatever else the machine has.
+    /// An AMD GPU, whatever else the machine has.
     AmdGpu(Option<u32>),
 }
 
@@ -46,7 +46,7 @@ impl FromStr for Place {
 impl Place {
     pub(super) fn platform(self) -> Result<Platform> {
         match self {
-            Self::Cpu => Ok(Platform::Host),
+            Self::Cpu => Ok(Platform::Cpu),
             Self::Gpu(_) => settings::gpu_platform(),
             Self::AmdGpu(_) => Ok(Platform::Hip),
         }
@@ -95,9 +95,9 @@ impl Config {
         }
     }
 
-    /// Checks what must be right before this rank can meet the others, and gives the time that it may
-    /// take over that. Its other mistakes are for all ranks to hear of.
-    pub(super) fn check_seat(&self) -> Result<Duration> {
+    /// Checks what must be right before this rank can connect to the others, and gives the time that it may
+    /// take over that. Its other mistakes are reported to all ranks.
+    pub(super) fn check_rank(&self) -> Result<Duration> {
         let Self { rank, world_size, .. } = *self;
         ensure!(world_size > 0, InvalidArgument, "world_size is 0");
         ensure!(
@@ -132,9 +132,9 @@ impl Config {
 
     /// Bytes in each of the buffers that [`Communicator::adopt`](super::Communicator::adopt) takes.
     pub fn workspace_bytes(&self) -> Result<u64> {
-        self.check_seat().and(self.check_size())?;
+        self.check_rank().and(self.check_size())?;
         // The vendors share one layout, so this need not start a driver to tell them apart.
-        let platform = if self.device == Place::Cpu { Platform::Host } else { Platform::Cuda };
+        let platform = if self.device == Place::Cpu { Platform::Cpu } else { Platform::Cuda };
         Ok(super::Layout::new(platform, self.world_size.into(), self.max_bytes).bytes)
     }
 }

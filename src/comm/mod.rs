@@ -1,20 +1,16 @@
 //! The communicator: it owns or adopts a workspace, and runs every collective on it.
 
 mod broadcast;
-mod channel;
-mod choices;
 mod close;
 mod collectives;
 mod config;
 mod create;
 mod health;
-mod known_answers;
 mod layout;
-mod meeting;
 mod order;
 mod regions;
-pub mod release;
-mod sharing;
+mod routing;
+mod self_test;
 mod typed;
 
 use std::sync::Arc;
@@ -26,22 +22,18 @@ pub use collectives::Request;
 pub use config::{Config, Place};
 pub use create::Adopted;
 pub(crate) use health::Health;
-pub(crate) use sharing::Allocation;
+pub(crate) use routing::presumed_model;
 pub use typed::{Buffer, Data, Element};
 
-use crate::algorithm::Op;
-use crate::dtype::{Dtype, Reduce};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::fork::Owned;
-use crate::launch::{Group, Program};
-use crate::platform::abi::{Inbox, MAX_RANKS};
+use crate::launch::{Group, Inbox, Program};
 use crate::platform::{Device, Memory, Stream};
-use crate::select::{self, Keyword, Query, Setting, Tuning, Value};
-use crate::settings;
+use crate::select::Router;
+use crate::transport::{Region, Transport};
 use layout::Layout;
 use order::Order;
 use regions::Regions;
-use sharing::{Peers, Region};
 
 /// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
 ///
@@ -56,11 +48,10 @@ pub struct Communicator {
     program: &'static Program,
     inboxes: Vec<Inbox>,
     /// The most ranks on one device.
-    sharers: u32,
+    ranks_per_gpu: u32,
     /// The workspace as a multicast address, or 0.
     multicast: u64,
-    setting: Setting,
-    choices: choices::Choices,
+    router: Router,
     is_closed: bool,
     regions: Owned<RwLock<Regions>>,
     multicast_mapping: Owned<Option<Box<dyn Memory>>>,
@@ -68,11 +59,11 @@ pub struct Communicator {
     /// `None` on the CPU, where a call has run when it returns.
     order: Owned<Option<Order>>,
     health: Owned<Arc<Health>>,
-    peers: Owned<Mutex<Peers>>,
+    transport: Owned<Mutex<Transport>>,
 }
 
 impl Communicator {
-    /// From 0.
+    /// This rank's number, from 0.
     pub fn rank(&self) -> u32 {
         self.rank
     }
@@ -95,37 +86,6 @@ impl Communicator {
 
     pub(crate) fn health(&self) -> &Arc<Health> {
         &self.health
-    }
-
-    /// The kernel that would serve an input of `numel` elements, or `None` where NCCL or RCCL should
-    /// be faster. The answer is alike on all ranks.
-    pub fn select(&self, op: Op, dtype: Dtype, numel: u64, reduce: Reduce) -> Option<&'static str> {
-        let query = Ok(self.query_for(dtype, numel, reduce));
-        select::select(op.name(), &query, |_| Ok(self.setting.clone())).ok().map(select::Row::name)
-    }
-
-    fn query_for(&self, dtype: Dtype, numel: u64, reduce: Reduce) -> Query {
-        let (world, exact) = (self.world_size().into(), self.exact);
-        Query { world, exact, dtype, numel: Some(numel), cols: None, reduce, comm: true }
-    }
-
-    /// A host's question, with this group's own facts in place of those that it leaves out.
-    pub(crate) fn query(&self, keywords: &[Keyword]) -> Result<Query> {
-        let world = self.world_size();
-        let defaults = [("world_size", world.into()), ("exact", self.exact.into())];
-        let defaults = defaults.map(|(key, number)| Keyword { key, value: Value::Number(number) });
-        let query = Query::parse(&[&defaults, keywords].concat())?;
-        ensure!(
-            query.world == u64::from(world),
-            Unsupported,
-            "world_size is {}, but this group has {world} ranks",
-            query.world
-        );
-        Ok(Query { exact: query.exact || self.exact, comm: true, ..query })
-    }
-
-    pub(crate) fn setting(&self) -> &Setting {
-        &self.setting
     }
 
     pub(crate) fn workspace_bytes(&self) -> u64 {
@@ -152,28 +112,16 @@ impl Communicator {
     fn group(&self) -> Group<'_> {
         Group {
             program: self.program,
-            watcher: &self.health.watcher,
+            status: &self.health.status,
             rank: self.rank,
             inboxes: &self.inboxes,
-            sharers: self.sharers,
+            ranks_per_gpu: self.ranks_per_gpu,
+            abilities: self.model().abilities,
             multicast: if self.multicast == 0 { 0 } else { self.multicast + Layout::CONTROL },
-            seq: self.workspace.start + Layout::SEQ,
-            stage_bytes: self.layout.stage_bytes,
-            slot_bytes: self.layout.slot_bytes,
+            counters: self.health.status.counters(),
+            lamport_bytes: self.layout.lamport_bytes,
+            scratch_bytes: self.layout.scratch_bytes,
             trims_argument: true,
         }
     }
-}
-
-/// What `select` assumes when it is asked without a communicator.
-pub(crate) fn presumed_setting(query: &Query) -> Result<Setting> {
-    settings::enabled()?;
-    let platform = settings::platform()?;
-    platform.usable()?;
-    Ok(Setting::new(
-        Tuning::new(platform.usual_link(), query.world, &settings::tuning())?,
-        Layout::new(platform, query.world.clamp(1, MAX_RANKS as u64), config::DEFAULT_MAX_BYTES)
-            .stage_bytes,
-        Err(platform.why_no_multimem().into()),
-    ))
 }

@@ -110,7 +110,7 @@ impl Order {
             None => Capture { id, stream, event: self.device.event()?, node: None },
         };
         let waited =
-            if capture.stream == stream { Ok(()) } else { capture.event.hold_back(stream) };
+            if capture.stream == stream { Ok(()) } else { capture.event.make_wait(stream) };
         state.captures.truncate(MOST_CAPTURES - 1);
         state.captures.push_front(capture);
         waited
@@ -159,7 +159,7 @@ impl Order {
         wait_until(|| Ok(self.poll()?.finished >= enqueued), meanwhile)
     }
 
-    /// Likewise for the graph replays that have been launched.
+    /// Waits for the graph replays that have been launched, and calls `meanwhile` now and then.
     pub fn wait_for_replays(&self, meanwhile: &mut dyn FnMut()) -> Result<()> {
         if self.state.lock().has_graph_without_event {
             return self.device.synchronize();
@@ -174,7 +174,7 @@ impl State {
     #[cold]
     fn wait_for_last_call(&self, stream: Stream) -> Result<()> {
         let last = self.marks.iter().max_by_key(|mark| mark.count).expect("there are two");
-        if last.count > self.counts.finished { last.event.hold_back(stream) } else { Ok(()) }
+        if last.count > self.counts.finished { last.event.make_wait(stream) } else { Ok(()) }
     }
 
     #[inline]

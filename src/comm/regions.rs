@@ -6,13 +6,15 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 
 use super::Communicator;
-use super::release::{self, UsedBy};
-use super::sharing::{Allocation, Peers, Region};
+use crate::abi::{ArrayAddresses, MAX_RANKS, PACK_BYTES};
+use crate::bootstrap::Departure;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
 use crate::interrupt::{Interrupts, POLL_INTERVAL};
-use crate::launch::{Array, Departure};
-use crate::platform::abi::{MAX_RANKS, Offer, PACK_BYTES};
+use crate::launch::{Array, MAX_MESSAGE_BYTES, NOTHING_REGISTERED};
+use crate::ops::{Kernel, ZeroCopy};
+use crate::transport::release::{self, UsedBy};
+use crate::transport::{Allocation, Region, Transport, check_mapped};
 
 #[derive(Default)]
 pub struct Regions {
@@ -41,25 +43,52 @@ impl Regions {
         addresses.clone().all(|address| address.is_multiple_of(PACK_BYTES)).then_some(addresses)
     }
 
-    pub fn offers(&self, input: Option<&Array>, output: Option<&Array>) -> [Offer; MAX_RANKS] {
-        let mut offers = [Offer::default(); MAX_RANKS];
+    fn addresses_of(
+        &self,
+        input: Option<&Array>,
+        output: Option<&Array>,
+    ) -> [ArrayAddresses; MAX_RANKS] {
+        let mut all = [ArrayAddresses::default(); MAX_RANKS];
         let located = |array: Option<&Array>| {
             array.and_then(|array| self.locate(array)).into_iter().flatten()
         };
-        offers.iter_mut().zip(located(input)).for_each(|(offer, address)| offer.input = address);
-        offers.iter_mut().zip(located(output)).for_each(|(offer, address)| offer.output = address);
-        offers
+        all.iter_mut().zip(located(input)).for_each(|(arrays, address)| arrays.input = address);
+        all.iter_mut().zip(located(output)).for_each(|(arrays, address)| arrays.output = address);
+        all
     }
 }
 
 impl Communicator {
-    /// Another thread may be in a step. So may this one, if a signal handler has called r4d.
-    fn lock_peers(&self) -> Result<MutexGuard<'_, Peers>> {
+    /// The arrays that the peers may use directly in `kernel`, at each rank's addresses. It is `None`
+    /// if that kernel never uses any. `storage` saves a copy of the result.
+    #[inline]
+    pub(super) fn registered<'a>(
+        &self,
+        kernel: Kernel,
+        input: &Array,
+        output: &Array,
+        storage: &'a mut Option<[ArrayAddresses; MAX_RANKS]>,
+    ) -> Option<&'a [ArrayAddresses; MAX_RANKS]> {
+        if kernel.zero_copy == ZeroCopy::Never {
+            return None;
+        }
+        let regions = self.regions.read();
+        if regions.by_start.is_empty() {
+            return Some(NOTHING_REGISTERED);
+        }
+        let has_remote_reads = self.model().abilities.remote_reads;
+        let (reads, writes) =
+            kernel.zero_copy.allows(input.address == output.address, has_remote_reads);
+        Some(storage.insert(regions.addresses_of(reads.then_some(input), writes.then_some(output))))
+    }
+
+    /// Another thread may be in a bootstrap step. So may this one, if a signal handler has called r4d.
+    fn lock_transport(&self) -> Result<MutexGuard<'_, Transport>> {
         self.health.process.check_is_current()?;
         let interrupts = Interrupts::from_now();
         loop {
-            if let Some(peers) = self.peers.try_lock_for(POLL_INTERVAL) {
-                return Ok(peers);
+            if let Some(transport) = self.transport.try_lock_for(POLL_INTERVAL) {
+                return Ok(transport);
             }
             ensure!(
                 !crate::interrupt::is_in_callback(),
@@ -72,12 +101,13 @@ impl Communicator {
 
     fn add_region(
         &self,
-        share: impl FnOnce(&mut Peers, Result<()>) -> Result<Region>,
+        share: impl FnOnce(&mut Transport, Result<()>) -> Result<Region>,
     ) -> Result<Option<Arc<Allocation>>> {
-        let mut peers = self.lock_peers()?;
-        let sound = self.check().inspect_err(|_| self.health.announce(Departure::Failed));
+        let mut transport = self.lock_transport()?;
+        let is_healthy = self.check().inspect_err(|_| self.health.announce(Departure::Failed));
         release::flush(self.device());
-        let region = share(&mut peers, sound).inspect_err(|_| release::flush(self.device()))?;
+        let region =
+            share(&mut transport, is_healthy).inspect_err(|_| release::flush(self.device()))?;
         let allocation = region.allocation.clone();
         self.regions.write().add(region);
         Ok(allocation)
@@ -86,14 +116,16 @@ impl Communicator {
     pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Allocation>> {
         let checked = || {
             ensure!(
-                bytes <= crate::algorithm::MAX_MESSAGE_BYTES,
+                bytes <= MAX_MESSAGE_BYTES,
                 InvalidArgument,
                 "{bytes} bytes are over the limit of 256 GiB"
             );
             Ok(bytes.max(1))
         };
-        let made = self.add_region(|peers, sound| {
-            Ok(peers.allocate("allocate a buffer", sound.and(checked()), UsedBy::Application)?.0)
+        let made = self.add_region(|transport, is_healthy| {
+            Ok(transport
+                .allocate("allocate a buffer", is_healthy.and(checked()), UsedBy::Application)?
+                .0)
         })?;
         Ok(made.expect("it was allocated"))
     }
@@ -103,9 +135,10 @@ impl Communicator {
     /// # Safety
     /// The memory stays valid until it is unregistered or the communicator is dropped.
     pub unsafe fn register(&self, address: u64, bytes: u64) -> Result<()> {
-        self.add_region(|peers, sound| {
-            let array = sound.and(self.registrable(address, bytes));
-            let region = peers.register(array.clone().map(|array| (array.address, array.bytes)))?;
+        self.add_region(|transport, is_healthy| {
+            let array = is_healthy.and(self.registrable(address, bytes));
+            let region =
+                transport.register(array.clone().map(|array| (array.address, array.bytes)))?;
             Ok(Region { registered_allocation: Some(array?.allocation), ..region })
         })
         .map(drop)
@@ -122,15 +155,14 @@ impl Communicator {
         )
     }
 
-    /// Like [`register`](Self::register), for one array from each rank that the host has mapped here.
+    /// Like [`register`](Self::register), for one array from each rank that the application has mapped here.
     ///
     /// # Safety
-    /// As there, and for every one of `addresses`.
+    /// Every one of the arrays stays valid until it is unregistered or the communicator is dropped.
     pub unsafe fn register_mapped(&self, addresses: &[u64], bytes: u64) -> Result<()> {
-        self.add_region(|peers, sound| {
-            let checked =
-                super::create::check_mapped(self.device(), addresses, self.world_size(), bytes);
-            let region = peers.adopt(sound.and(checked), bytes)?;
+        self.add_region(|transport, is_healthy| {
+            let checked = check_mapped(self.device(), addresses, self.world_size(), bytes);
+            let region = transport.adopt(is_healthy.and(checked), bytes)?;
             let number = self.registrable(region.start, 1).map_or(0, |array| array.allocation);
             Ok(Region { registered_allocation: Some(number), ..region })
         })
@@ -141,7 +173,7 @@ impl Communicator {
     /// have finished. All ranks call it together, on what they shared together. Graphs that use the
     /// array must not be replayed afterwards.
     pub fn unregister(&self, address: u64) -> Result<()> {
-        let mut peers = self.lock_peers()?;
+        let mut transport = self.lock_transport()?;
         let found = self
             .regions
             .read()
@@ -151,7 +183,7 @@ impl Communicator {
             .map(|(key, _)| key.1);
         let number =
             found.ok_or_else(|| error!(InvalidArgument, "nothing is registered at {address:#x}"));
-        let number = peers.meeting.agree(
+        let number = transport.bootstrap.agree(
             "unregister the same array, by the order of registration",
             self.wait_for_own_work().and(number),
         )?;
@@ -159,7 +191,7 @@ impl Communicator {
             self.regions.write().by_start.remove(&(address, number)).expect("it was just found");
         region.imports.clear();
         release::flush(self.device());
-        let unmapped = peers.meeting.vote("unmap the peers' memory", Ok(()));
+        let unmapped = transport.bootstrap.vote("unmap the peers' memory", Ok(()));
         drop(region);
         release::flush(self.device());
         unmapped

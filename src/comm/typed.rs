@@ -3,15 +3,14 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::release;
-use super::sharing::Allocation;
 use super::{Broadcast, Communicator, Request};
-use crate::algorithm::Op;
 use crate::dtype::{Dtype, Reduce};
 use crate::error::{Result, ensure};
 use crate::fork::{Owned, Process};
-use crate::launch::Watcher;
+use crate::launch::Status;
+use crate::ops::Op;
 use crate::platform::{Memory, Platform, SideStream, Stream};
+use crate::transport::Allocation;
 
 mod sealed {
     pub trait Sealed {}
@@ -53,7 +52,7 @@ pub struct Buffer<T> {
 /// The stream on which a communicator runs these methods, and that communicator's errors.
 pub struct Queue {
     side: Arc<dyn SideStream>,
-    watcher: Arc<Watcher>,
+    status: Arc<Status>,
     process: Process,
 }
 
@@ -68,13 +67,13 @@ impl Queue {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         if self.queue.process.is_current() {
-            release::give_up(self.allocation.take().expect("it is dropped once"));
+            Allocation::give_up(self.allocation.take().expect("it is dropped once"));
         }
     }
 }
 
 impl<T: Element> Buffer<T> {
-    /// For the host's own kernels, and for [`Communicator::unregister`].
+    /// For the application's own kernels, and for [`Communicator::unregister`].
     pub fn address(&self) -> u64 {
         self.allocation.as_ref().expect("it has not been dropped").address()
     }
@@ -89,7 +88,7 @@ impl<T: Element> Buffer<T> {
             self.length
         );
         self.queue.drain()?;
-        // SAFETY: they fit.
+        // SAFETY: the buffer holds that many values.
         unsafe { self.queue.side.write(self.address(), bytemuck::cast_slice(values)) }
     }
 
@@ -97,7 +96,7 @@ impl<T: Element> Buffer<T> {
     /// failed, and no call has said so yet, this gives its error instead of poisoned values.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         self.queue.drain()?;
-        self.queue.watcher.check_unreported()?;
+        self.queue.status.check_unreported()?;
         let mut values = vec![T::zeroed(); self.length];
         // SAFETY: the buffer holds that many.
         unsafe { self.queue.side.read(self.address(), bytemuck::cast_slice_mut(&mut values)) }?;
@@ -149,10 +148,10 @@ impl Communicator {
     /// A zeroed buffer on which collectives skip the staging copy. All ranks call it together.
     pub fn empty<T: Element>(&self, length: usize) -> Result<Buffer<T>> {
         let allocation = self.allocate((length as u64).saturating_mul(T::DTYPE.size()))?;
-        let (side, watcher) = (self.health.side.clone(), self.health.watcher.clone());
+        let (side, status) = (self.health.side.clone(), self.health.status.clone());
         Ok(Buffer {
             allocation: Owned::new(Some(allocation)),
-            queue: Owned::new(Queue { side, watcher, process: self.health.process }),
+            queue: Owned::new(Queue { side, status, process: self.health.process }),
             length,
             on_cpu: self.is_on_cpu(),
             element: PhantomData,
@@ -169,7 +168,7 @@ impl Communicator {
         self.typed(Op::Allreduce, input, output, reduce)
     }
 
-    /// Likewise, over the input.
+    /// Every rank's `data` becomes the reduction of all ranks' `data`.
     pub fn all_reduce_in_place<T: Element>(
         &mut self,
         data: &mut (impl Data<T> + ?Sized),
@@ -208,7 +207,8 @@ impl Communicator {
     ) -> Result<()> {
         let (address, numel) = self.usable(data.parts_mut())?;
         let options = Broadcast { element_bytes: None, ..options };
-        // SAFETY: as in `enqueue_parts`; the element size is the type's own.
+        // SAFETY: the element size is the type's own. A slice is done with when the call returns, and a
+        // buffer's memory goes only once its device has caught up.
         self.between(&[data.queue()], |stream| unsafe {
             self.enqueue_broadcast(address, numel, T::DTYPE, options, stream)
         })
@@ -216,7 +216,7 @@ impl Communicator {
 
     /// Returns once every rank has called it.
     pub fn barrier(&mut self) -> Result<()> {
-        // SAFETY: it has no arrays, and is not captured.
+        // SAFETY: a barrier has no arrays, and is not captured.
         unsafe { self.enqueue_barrier(self.health.side.stream()) }?;
         self.synchronize()
     }
@@ -228,15 +228,15 @@ impl Communicator {
         queues: &[Option<&Queue>],
         enqueue: impl FnOnce(Stream) -> Result<()>,
     ) -> Result<()> {
-        let is_foreign = |queue: &&Queue| !Arc::ptr_eq(&queue.watcher, &self.health.watcher);
+        let is_foreign = |queue: &&Queue| !Arc::ptr_eq(&queue.status, &self.health.status);
         let foreign = || queues.iter().flatten().copied().filter(is_foreign);
-        foreign().try_for_each(|queue| queue.drain().and(queue.watcher.check_unreported()))?;
+        foreign().try_for_each(|queue| queue.drain().and(queue.status.check_unreported()))?;
         let enqueued = enqueue(self.health.side.stream());
         if foreign().next().is_some() { enqueued.and(self.wait_for_last_call()) } else { enqueued }
     }
 
     fn is_on_cpu(&self) -> bool {
-        self.device().platform() == Platform::Host
+        self.device().platform() == Platform::Cpu
     }
 
     fn usable(&self, Parts { address, length, on_cpu }: Parts) -> Result<(u64, u64)> {
@@ -271,11 +271,8 @@ impl Communicator {
     ) -> Result<()> {
         let ((input, numel), (output, room)) = (self.usable(input)?, self.usable(output)?);
         let world = u64::from(self.world_size());
-        let fits = match op {
-            Op::ReduceScatter => room * world == numel,
-            Op::AllGather => room == numel * world,
-            _ => room == numel,
-        };
+        let fits =
+            op.spec().arrays.and_then(|shape| shape.output_numel(numel, world)) == Some(room);
         ensure!(
             fits,
             InvalidArgument,

@@ -1,16 +1,16 @@
-//! The entry points on buffers that the host owns.
+//! The entry points on buffers that the application owns.
 
 use std::ffi::c_void;
 use std::time::Duration;
 
 use super::arguments::{out, slice, unsigned};
 use super::status::{guard, r4d_status};
+use crate::abi::r4d_rmsnorm;
 use crate::bare::entries::{self, Message};
 use crate::bare::group::Buffers;
 use crate::bare::{HANDLE_BYTES, buffers};
 use crate::dtype::Dtype;
 use crate::error::ensure;
-use crate::fused::RmsNorm;
 use crate::platform::Stream;
 
 /// No release's IPC handle is longer than this.
@@ -23,7 +23,7 @@ const _: () = assert!(HANDLE_BYTES as u64 <= R4D_AR_HANDLE_MAX_BYTES);
 /// On entry `*handle_bytes` is the room at `handle`, for which `R4D_AR_HANDLE_MAX_BYTES` is enough.
 /// On return it is the length of the opaque handle there, which peers open. `finegrained` is
 /// ignored: the memory is always coherent while kernels run. The first call on a device loads the
-/// kernels and checks them on known answers; the verdict travels in the handle.
+/// kernels and runs their self-test, whose result travels in the handle.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_ar_ipc_alloc(
     size: i64,
@@ -83,7 +83,7 @@ pub extern "C" fn r4d_ar_ipc_free(pointer: *mut c_void) -> r4d_status {
 
 /// Zeroes `size` bytes within a buffer, once the device is idle, and waits for that. Zeroing the
 /// whole of one's own flags also clears their sticky error: a group starts afresh when every rank
-/// has finished its calls, then zeroed its flags and its `seq`, and then met the others.
+/// has finished its calls, then zeroed its flags and its `seq`, and then passed a barrier with the others.
 #[unsafe(no_mangle)]
 pub extern "C" fn r4d_ar_ipc_memzero(pointer: *mut c_void, size: i64) -> r4d_status {
     guard(|| buffers::zero(pointer as u64, unsigned("size", size)?))
@@ -125,13 +125,13 @@ pub extern "C" fn r4d_ar_check(my_flags: *const c_void) -> r4d_status {
 /// of up to `max_bytes`, a rank owns:
 ///
 /// - scratch: `(W - 1) * 2 * max_bytes` bytes from `r4d_ar_ipc_alloc`, opened by its peers
-/// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, likewise
+/// - flags: exactly `(W - 1) * R4D_AR_MAX_BLOCKS * 4` bytes, allocated and opened in the same way
 /// - `seq`: `R4D_AR_MAX_BLOCKS` zeroed `int32_t` on its device, not shared
 ///
 /// `slot16` is `max_bytes / 16`; a longer message gives `R4D_UNSUPPORTED`. `inp` and `out` are the
 /// same array or apart, and aligned to their elements. The last four arguments are hints, which this
 /// release ignores. The call only enqueues a kernel on `stream`, so it can be captured in a graph.
-/// The host orders the calls on one set of buffers.
+/// The application orders the calls on one set of buffers.
 ///
 /// A wait that fails fills `out` with NaN and sets a sticky error, which later calls and
 /// `r4d_ar_check` return. On the CPU platform the call is synchronous, and itself returns it.
@@ -208,7 +208,7 @@ pub unsafe extern "C" fn r4d_ar_oneshot_3rank_exact(
 /// relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
 /// with that on one set of buffers.
 ///
-/// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
+/// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `scratch_bytes` is `max_bytes`. A group that holds
 /// NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
@@ -218,7 +218,7 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
     my_flags: *mut c_void,
     seq: *mut c_void,
     loc_pack: *mut c_void,
-    slot_bytes: i64,
+    scratch_bytes: i64,
     scale_offset: i64,
     inp: *const c_void,
     out: *mut c_void,
@@ -231,13 +231,14 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
     acq: i64,
 ) -> r4d_status {
     let _ = (loc_pack, scale_offset, nblocks, nthreads, drain, acq);
-    let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot_bytes / 16);
+    let buffers =
+        two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], scratch_bytes / 16);
     let message = Message { input: inp as u64, output: out as u64, numel, dtype };
     guard(|| {
         ensure!(
-            slot_bytes >= 16,
+            scratch_bytes >= 16,
             InvalidArgument,
-            "slot_bytes is {slot_bytes}; it must be max_bytes"
+            "scratch_bytes is {scratch_bytes}; it must be max_bytes"
         );
         // SAFETY: the header's contract.
         unsafe { entries::wht6(&buffers, &message, Stream(stream as u64)) }
@@ -270,18 +271,19 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_exact_nq(
     let _ = (drain, acq);
     let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot16);
     guard(|| {
-        let norm = RmsNorm {
-            input: inp as u64,
-            residual: residual as u64,
-            weight: weight as u64,
-            output: q_out as u64,
-            scale_out: scale_out as u64,
-            residual_out: residual_out as u64,
+        let norm = r4d_rmsnorm {
+            struct_size: 0,
             rows: unsigned("rows", rows)?,
             cols: unsigned("cols", cols)?,
-            dtype: Dtype::Bf16,
+            dtype: Dtype::Bf16 as i64,
+            inp,
+            residual,
+            weight,
             eps,
-            unit_offset: true,
+            unit_offset: 1,
+            out: q_out,
+            residual_out,
+            scale_out: scale_out.cast(),
         };
         // SAFETY: the header's contract.
         unsafe { entries::rmsnorm(&buffers, &norm, Stream(stream as u64)) }

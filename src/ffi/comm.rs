@@ -9,11 +9,12 @@ use super::arguments::{fill, narrow, out, sized, slice, text};
 use super::handles::Handles;
 use super::queries::{answer, lend_verdicts, r4d_keyword, r4d_verdict, read_keywords};
 use super::status::{R4D_OK, guard, r4d_status};
-use crate::comm::{Adopted, Allocation, Communicator, Config, Place, release};
+use crate::abi::MAX_RANKS;
+use crate::comm::{Adopted, Communicator, Config, Place};
 use crate::error::{Result, ensure, error};
-use crate::platform::abi::MAX_RANKS;
 use crate::platform::{Memory, Platform};
 use crate::select;
+use crate::transport::Allocation;
 
 /// One rank of a group of 1 to 16 on one machine. All ranks make the same calls in the same order.
 pub struct r4d_comm;
@@ -33,7 +34,7 @@ pub struct r4d_config {
     pub rank: i64,
     pub world_size: i64,
     /// "cpu", "cuda:N", or by default "cuda": the thread's current GPU. As in PyTorch, "cuda" also
-    /// means AMD's GPUs where the host uses those; "hip" and "hip:N" always do.
+    /// means AMD's GPUs where the application uses those; "hip" and "hip:N" always do.
     pub device: *const c_char,
     /// Sizes the workspace, by default for 8 MiB. Longer messages run in pieces.
     pub max_bytes: u64,
@@ -47,7 +48,7 @@ pub struct r4d_config {
     pub tuning: *const c_char,
 }
 
-/// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
+/// PointerInfo about a communicator. Set `struct_size`, and r4d fills in the rest.
 #[repr(C)]
 pub struct r4d_info {
     pub struct_size: u64,
@@ -58,11 +59,11 @@ pub struct r4d_info {
     pub workspace_bytes: u64,
     /// The link that the cost model assumes: "shared", "nvlink", "pcie" or "cpu". It is static.
     pub link: *const c_char,
-    /// 1 if the multimem kernels gave the known answers.
+    /// 1 if the multimem kernels passed their self-test.
     pub multimem: i64,
 }
 
-/// The host's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
+/// The application's all-gather: it puts every rank's `bytes` at `mine` into `all`, in rank order, and
 /// returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
 pub type r4d_exchange = Option<
     unsafe extern "C" fn(
@@ -123,7 +124,7 @@ unsafe fn addresses(pointers: *const *mut c_void, count: u32) -> Result<Vec<u64>
 /// Creates a communicator, for `r4d_comm_close` to close. All ranks call together, with the same
 /// `rendezvous`: any text, which holds for this user on this machine.
 ///
-/// The ranks agree on their settings, prove peer access, and check each kernel on known answers.
+/// The ranks agree on their settings, prove peer access, and run each kernel's self-test.
 /// Either all succeed, or all get the same error by the deadline.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_create(
@@ -139,7 +140,7 @@ pub unsafe extern "C" fn r4d_comm_create(
     }
 }
 
-/// Like `r4d_comm_create`, but the ranks find each other through the host's all-gather. Ranks on
+/// Like `r4d_comm_create`, but the ranks find each other through the application's all-gather. Ranks on
 /// different machines all get `R4D_UNSUPPORTED`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_create_by_exchange(
@@ -159,7 +160,7 @@ pub unsafe extern "C" fn r4d_comm_create_by_exchange(
             ensure!(
                 status == R4D_OK,
                 PeerFailed,
-                "the host's exchange failed with status {status}"
+                "the application's exchange failed with status {status}"
             );
             Ok(all)
         })
@@ -168,7 +169,7 @@ pub unsafe extern "C" fn r4d_comm_create_by_exchange(
     unsafe { create(config, comm, make) }
 }
 
-/// Like `r4d_comm_create`, but the ranks meet through buffers that the host has mapped, which then
+/// Like `r4d_comm_create`, but the ranks connect through buffers that the application has mapped, which then
 /// serve as the workspace until the communicator is closed.
 ///
 /// `buffers` lists every rank's, at this rank's addresses. Each has `bytes`, at least what
@@ -215,10 +216,10 @@ pub unsafe extern "C" fn r4d_comm_info(comm: *mut r4d_comm, info: *mut r4d_info)
             struct_size: 0,
             rank: comm.rank().into(),
             world_size: comm.world_size().into(),
-            device: if device.platform() == Platform::Host { -1 } else { device.ordinal() },
+            device: if device.platform() == Platform::Cpu { -1 } else { device.ordinal() },
             workspace_bytes: comm.workspace_bytes(),
-            link: comm.setting().costs.link.c_name().as_ptr(),
-            multimem: comm.setting().multimem.is_ok().into(),
+            link: comm.model().costs.link.c_name().as_ptr(),
+            multimem: comm.model().abilities.multicast.into(),
         };
         // SAFETY: the header's contract.
         unsafe { fill("info", info, &facts) }
@@ -239,7 +240,9 @@ pub unsafe extern "C" fn r4d_comm_select(
     guard(|| unsafe {
         let comm = COMMUNICATORS.get(comm)?;
         answer(op, keywords, keyword_count, name, |op, keywords| {
-            select::select(op, &comm.query(keywords), |_| Ok(comm.setting().clone()))
+            select::select(op, &comm.query(keywords), &Ok(comm.model()), |query, _| {
+                comm.route(op, query)
+            })
         })
     })
 }
@@ -258,7 +261,8 @@ pub unsafe extern "C" fn r4d_comm_explain(
     guard(|| unsafe {
         let comm = COMMUNICATORS.get(comm)?;
         let (op, query) = (text("op", op)?, comm.query(&read_keywords(keywords, keyword_count)?));
-        lend_verdicts(&select::explain(&op, &query, |_| Ok(comm.setting().clone())), rows, count)
+        let verdicts = op.parse().map(|op| select::explain(op, &query, &Ok(comm.model())));
+        lend_verdicts(&verdicts.unwrap_or_default(), rows, count)
     })
 }
 
@@ -286,10 +290,12 @@ pub unsafe extern "C" fn r4d_comm_alloc(
 /// has finished. Like `cudaFree`, this call must not be made while a graph is being captured.
 #[unsafe(no_mangle)]
 pub extern "C" fn r4d_buffer_free(buffer: *mut r4d_buffer) -> r4d_status {
-    guard(|| BUFFERS.remove(buffer).map(|removed| removed.into_iter().for_each(release::give_up)))
+    guard(|| {
+        BUFFERS.remove(buffer).map(|removed| removed.into_iter().for_each(Allocation::give_up))
+    })
 }
 
-/// Lets the peers reach an array of the host's, which must stay valid until it is unregistered or the
+/// Lets the peers reach an array of the application's, which must stay valid until it is unregistered or the
 /// communicator closed. All ranks call together. Collectives within such arrays skip the staging
 /// copy. Memory that cannot be shared, such as torch's expandable segments, is accepted, and keeps it.
 /// So does GPU memory that has taken the address of a registered array which was freed too soon.
@@ -303,7 +309,7 @@ pub unsafe extern "C" fn r4d_comm_register(
     guard(|| unsafe { COMMUNICATORS.get(comm)?.register(pointer as u64, bytes) })
 }
 
-/// Like `r4d_comm_register`, for arrays that the host has mapped already: `pointers` lists every
+/// Like `r4d_comm_register`, for arrays that the application has mapped already: `pointers` lists every
 /// rank's, at this rank's addresses.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_comm_register_mapped(

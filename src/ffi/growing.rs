@@ -2,11 +2,12 @@
 //! programs built on that release go on passing them.
 
 use super::arguments::Growing;
-use super::collectives::r4d_broadcast_options;
+use super::broadcast::r4d_broadcast_options;
+use super::call::r4d_call;
 use super::comm::{r4d_config, r4d_info};
-use super::fused::{r4d_markov, r4d_rmsnorm, r4d_sampling};
 use super::lifetime::r4d_work;
 use super::queries::r4d_keyword;
+use crate::abi::{r4d_markov, r4d_rmsnorm, r4d_sampling};
 
 macro_rules! first_sizes {
     ($($name:ty: $bytes:literal,)*) => {$(
@@ -20,6 +21,7 @@ macro_rules! first_sizes {
 
 first_sizes! {
     r4d_broadcast_options: 48,
+    r4d_call: 88,
     r4d_config: 64,
     r4d_info: 56,
     r4d_keyword: 32,

@@ -2,6 +2,7 @@
 
 use super::status::{guard, r4d_status};
 use crate::interrupt;
+use crate::launch::interrupts;
 
 /// Asks whether to stop waiting: 0 means no.
 pub type r4d_interrupt_check = Option<unsafe extern "C" fn() -> i32>;
@@ -12,7 +13,7 @@ pub type r4d_interrupt_check = Option<unsafe extern "C" fn() -> i32>;
 /// ends this. Since ABI 3.
 #[unsafe(no_mangle)]
 pub extern "C" fn r4d_interrupt_on_sigint() -> r4d_status {
-    guard(interrupt::end_waits_on_sigint)
+    guard(interrupts::end_waits_on_sigint)
 }
 
 /// From now on, while the calling thread waits inside r4d, it calls `check` about every 20 ms. If that
@@ -21,6 +22,7 @@ pub extern "C" fn r4d_interrupt_on_sigint() -> r4d_status {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_set_interrupt_check(check: r4d_interrupt_check) -> r4d_status {
     guard(|| {
+        interrupts::ask_callbacks_in_cpu_kernels();
         // SAFETY: the header's contract.
         unsafe { interrupt::set_callback(check) };
         Ok(())

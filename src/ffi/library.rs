@@ -1,4 +1,4 @@
-//! Facts about this library and this machine.
+//! PointerInfo about this library and this machine.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_void};
@@ -17,7 +17,7 @@ pub const R4D_AR_WHT6_GROUP: i64 = 64;
 /// Bits in a code of the compressed all-reduce.
 pub const R4D_AR_WHT6_BITS: i64 = 6;
 
-const _: () = assert!(R4D_AR_WHT6_GROUP as u64 == crate::algorithm::WHT6_GROUP);
+const _: () = assert!(R4D_AR_WHT6_GROUP as u64 == crate::ops::WHT6_GROUP);
 const _: () = assert!(R4D_ABI_VERSION == crate::ABI_VERSION);
 const _: () = assert!(R4D_AR_MAX_BLOCKS as u64 == crate::bare::AR_MAX_BLOCKS);
 
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn r4d_library_path(path: *mut *const c_char) -> r4d_statu
     })
 }
 
-/// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for hosts without this header.
+/// The value of "AR_MAX_BLOCKS", "AR_WHT6_GROUP" or "AR_WHT6_BITS", for applications without this header.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_constant(name: *const c_char, value: *mut i64) -> r4d_status {
     guard(|| {
@@ -85,7 +85,7 @@ unsafe fn lend_text(name: &str, place: *mut *const c_char, text: &str) -> Result
     Ok(())
 }
 
-/// A text that is equal for processes which can share a communicator, so that a host can group its
+/// A text that is equal for processes which can share a communicator, so that an application can group its
 /// ranks by machine. Touches no driver. It lasts until this thread next calls this function or
 /// `r4d_survey`.
 #[unsafe(no_mangle)]

@@ -4,15 +4,16 @@
 
 mod arguments;
 mod bare;
+mod broadcast;
+mod call;
 mod collectives;
 mod comm;
-mod fused;
 mod growing;
 mod handles;
 mod interrupts;
 mod library;
 mod lifetime;
+mod named_kernels;
 mod numbers;
 mod queries;
-mod rows;
 mod status;

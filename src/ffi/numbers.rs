@@ -1,10 +1,31 @@
-//! The numbers of dtypes and reductions. cbindgen needs them spelled out.
+//! The numbers of ops, dtypes and reductions. cbindgen needs them spelled out.
 
 use std::ffi::c_char;
 
 use super::arguments::{out, text};
 use super::status::{guard, r4d_status};
 use crate::dtype::{Dtype, Reduce};
+use crate::ops::{OP_COUNT, Op};
+
+/// An op is one of these. Since ABI 3.
+pub const R4D_OP_ALLREDUCE: i32 = 0;
+pub const R4D_OP_REDUCE_SCATTER: i32 = 1;
+pub const R4D_OP_ALL_GATHER: i32 = 2;
+pub const R4D_OP_BROADCAST: i32 = 3;
+pub const R4D_OP_ALLREDUCE_RMSNORM: i32 = 4;
+pub const R4D_OP_SAMPLE_TOP32: i32 = 5;
+pub const R4D_OP_BARRIER: i32 = 6;
+
+const _: () = {
+    assert!(R4D_OP_ALLREDUCE == Op::Allreduce as i32);
+    assert!(R4D_OP_REDUCE_SCATTER == Op::ReduceScatter as i32);
+    assert!(R4D_OP_ALL_GATHER == Op::AllGather as i32);
+    assert!(R4D_OP_BROADCAST == Op::Broadcast as i32);
+    assert!(R4D_OP_ALLREDUCE_RMSNORM == Op::AllreduceRmsnorm as i32);
+    assert!(R4D_OP_SAMPLE_TOP32 == Op::SampleTop32 as i32);
+    assert!(R4D_OP_BARRIER == Op::Barrier as i32);
+    assert!(OP_COUNT == 7, "every op needs an R4D_OP_ number above");
+};
 
 /// An element type is one of these. The bare entries take the first three.
 pub const R4D_DTYPE_BF16: i32 = 0;

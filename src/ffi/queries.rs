@@ -8,9 +8,10 @@ use std::thread::LocalKey;
 
 use super::arguments::{c_string, out, sized, text};
 use super::status::{guard, r4d_status};
-use crate::comm::presumed_setting;
+use crate::comm::presumed_model;
 use crate::error::{Result, ensure};
-use crate::select::{self, Keyword, Query, Row, Value, Verdict, history, table};
+use crate::ops::{Entry, Op, Query};
+use crate::select::{self, Keyword, Model, Value, Verdict, history};
 
 /// One key-value pair of a query. `R4D_NUMBER` and `R4D_TEXT` make them.
 #[repr(C)]
@@ -23,7 +24,7 @@ pub struct r4d_keyword {
     pub number: i64,
 }
 
-/// Whether one row serves a query.
+/// Whether one kernel serves a query.
 #[repr(C)]
 pub struct r4d_verdict {
     pub struct_size: u64,
@@ -34,11 +35,10 @@ pub struct r4d_verdict {
     pub reason: *const c_char,
 }
 
-/// One row of the kernel table.
+/// One entry of the kernel table.
 #[repr(C)]
 pub struct r4d_kernel {
     pub struct_size: u64,
-    /// With `r4d_` before it, a function of this library.
     pub name: *const c_char,
     pub family: *const c_char,
     pub op: *const c_char,
@@ -58,7 +58,7 @@ pub struct r4d_selection {
     /// Those that this release knows.
     pub keywords: *const *const r4d_keyword,
     pub keyword_count: u64,
-    /// Null if no row served.
+    /// Null if no kernel served.
     pub kernel: *const c_char,
     /// Why none did; empty otherwise.
     pub reason: *const c_char,
@@ -135,14 +135,14 @@ pub unsafe fn read_keywords(first: *const r4d_keyword, count: u64) -> Result<Vec
 /// # Safety
 /// `rows` and `count` are null or writable.
 pub unsafe fn lend_verdicts(
-    verdicts: &[(&Row, Verdict)],
+    verdicts: &[(Entry, Verdict)],
     rows: *mut *const *const r4d_verdict,
     count: *mut u64,
 ) -> Result<()> {
     let make = |loan: &mut Loan| {
-        let convert = |(row, verdict): &(&Row, Verdict)| r4d_verdict {
+        let convert = |(entry, verdict): &(Entry, Verdict)| r4d_verdict {
             struct_size: size_of::<r4d_verdict>() as u64,
-            name: row.symbol.as_ptr(),
+            name: entry.c_name().as_ptr(),
             ok: verdict.is_ok().into(),
             reason: loan.text(verdict.as_ref().err().map_or("", String::as_str)),
         };
@@ -153,20 +153,22 @@ pub unsafe fn lend_verdicts(
 }
 
 /// Names the best kernel for `op` ("allreduce", "reduce_scatter", "all_gather", "broadcast",
-/// "allreduce_rmsnorm" or "sample_top32") under the keywords:
+/// "allreduce_rmsnorm", "sample_top32" or "barrier") under the keywords:
 ///
 /// - `world_size`: required
 /// - `dtype`: a name or an `R4D_DTYPE_` number; bf16 unless given
 /// - `numel`: the elements in a rank's input; some size unless given
-/// - `rows`, `cols`: the input's shape, for the last two ops
+/// - `rows`, `cols`: the input's shape, for the norm and the sampler
 /// - `reduce`: a name or an `R4D_REDUCE_` number; sum unless given
 /// - `exact`: 1 unless given
-/// - `comm`: 1 if the host will call an all-reduce answer with a communicator
+/// - `comm`: 1 if the application will call an all-reduce answer with a communicator
+/// - `all_kernels`: 1 if the application will pass the answer in an `r4d_call`. Since ABI 3
 /// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
 ///
-/// With `r4d_` before it, the static string `*name` is a function of this library. If none serves,
+/// `*name` is a static string. Without `all_kernels`, and for any op but the barrier, `r4d_` and that
+/// name is a function of this library. If no kernel serves,
 /// `*name` is null, the status is `R4D_UNSUPPORTED`, and `r4d_last_error` says why. This starts the
-/// GPU driver but creates no context; a host that forks asks afterwards.
+/// GPU driver but creates no context; an application that forks asks afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_select(
     op: *const c_char,
@@ -174,11 +176,22 @@ pub unsafe extern "C" fn r4d_select(
     keyword_count: u64,
     name: *mut *const c_char,
 ) -> r4d_status {
-    let choose = |op: &str, keywords: &[Keyword]| {
-        select::select(op, &Query::parse(keywords), presumed_setting)
+    let choose = |op, keywords: &[Keyword]| {
+        without_communicator(keywords, |query, model| {
+            select::select(op, query, model, |query, model| select::route(op, query, model))
+        })
     };
     // SAFETY: the header's contract.
     guard(|| unsafe { answer(op, keywords, keyword_count, name, choose) })
+}
+
+fn without_communicator<T>(
+    keywords: &[Keyword],
+    ask: impl FnOnce(&Result<Query>, &Result<&Model>) -> T,
+) -> T {
+    let query = select::parse_query(keywords);
+    let model = query.clone().and_then(|query| presumed_model(&query));
+    ask(&query, &model.as_ref().map_err(Clone::clone))
 }
 
 /// # Safety
@@ -188,7 +201,7 @@ pub unsafe fn answer(
     keywords: *const r4d_keyword,
     keyword_count: u64,
     name: *mut *const c_char,
-    choose: impl FnOnce(&str, &[Keyword]) -> Result<&'static Row>,
+    choose: impl FnOnce(Op, &[Keyword]) -> Result<Entry>,
 ) -> Result<()> {
     // SAFETY: the caller vouches for all.
     let (name, op, keywords) = unsafe {
@@ -198,13 +211,13 @@ pub unsafe fn answer(
             read_keywords(keywords, keyword_count)?,
         )
     };
-    let answer = choose(&op, &keywords);
+    let answer = op.parse().and_then(|op| choose(op, &keywords));
     history::record(&op, keywords, &answer);
-    *name = answer?.symbol.as_ptr();
+    *name = answer?.c_name().as_ptr();
     Ok(())
 }
 
-/// For each row of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
+/// For each kernel of `op`, whether it serves the query of `r4d_select`, and if not, why. The list
 /// belongs to r4d, and lasts until this thread next asks for verdicts.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_explain(
@@ -217,37 +230,56 @@ pub unsafe extern "C" fn r4d_explain(
     // SAFETY: the header's contract.
     guard(|| unsafe {
         let (op, keywords) = (text("op", op)?, read_keywords(keywords, keyword_count)?);
-        lend_verdicts(
-            &select::explain(&op, &Query::parse(&keywords), presumed_setting),
-            rows,
-            count,
-        )
+        let explain =
+            |op| without_communicator(&keywords, |query, model| select::explain(op, query, model));
+        lend_verdicts(&op.parse().map(explain).unwrap_or_default(), rows, count)
     })
 }
 
-/// The kernel table. Touches no driver. The list belongs to r4d, and lasts until this thread next
-/// calls this function.
+/// # Safety
+/// `rows` and `count` are null or writable.
+unsafe fn lend_kernels(
+    entries: impl Iterator<Item = Entry>,
+    rows: *mut *const *const r4d_kernel,
+    count: *mut u64,
+) -> Result<()> {
+    let make = |loan: &mut Loan| {
+        let convert = |entry: Entry| r4d_kernel {
+            struct_size: size_of::<r4d_kernel>() as u64,
+            name: entry.c_name().as_ptr(),
+            family: loan.text(entry.family()),
+            op: loan.text(entry.op().name()),
+            computes: loan.text(entry.computes()),
+            shape: loan.text(entry.shape()),
+            dtypes: loan.text(&Vec::from_iter(entry.dtypes().map(|dtype| dtype.name())).join(",")),
+            constraints: loan
+                .text(&Vec::from_iter(entry.constraints().map(|rule| rule.text)).join(";")),
+        };
+        entries.map(convert).collect()
+    };
+    // SAFETY: the caller vouches for both.
+    unsafe { Loan::lend(&KERNELS, rows, count, make) }
+}
+
+/// The kernels for which `r4d_` and the name is a function of this library. It touches no driver. The
+/// list belongs to r4d, and lasts until this thread next calls this function or `r4d_all_kernels`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_kernels(
     rows: *mut *const *const r4d_kernel,
     count: *mut u64,
 ) -> r4d_status {
-    let make = |loan: &mut Loan| {
-        let convert = |row: &Row| r4d_kernel {
-            struct_size: size_of::<r4d_kernel>() as u64,
-            name: row.symbol.as_ptr(),
-            family: loan.text(row.family),
-            op: loan.text(row.op.name()),
-            computes: loan.text(row.computes),
-            shape: loan.text(row.shape()),
-            dtypes: loan.text(&Vec::from_iter(row.dtypes().map(|dtype| dtype.name())).join(",")),
-            constraints: loan
-                .text(&Vec::from_iter(row.constraints.iter().map(ToString::to_string)).join(";")),
-        };
-        table::ROWS.iter().map(convert).collect()
-    };
     // SAFETY: the header's contract.
-    guard(|| unsafe { Loan::lend(&KERNELS, rows, count, make) })
+    guard(|| unsafe { lend_kernels(Entry::all().filter(|entry| entry.has_symbol()), rows, count) })
+}
+
+/// Like `r4d_kernels`, but it also lists the kernels that only an `r4d_call` can name. Since ABI 3.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn r4d_all_kernels(
+    rows: *mut *const *const r4d_kernel,
+    count: *mut u64,
+) -> r4d_status {
+    // SAFETY: the header's contract.
+    guard(|| unsafe { lend_kernels(Entry::all(), rows, count) })
 }
 
 /// The latest 256 distinct questions to `r4d_select`, from all threads. The list belongs to r4d,
@@ -282,7 +314,7 @@ fn lend_selection(loan: &mut Loan, asked: &history::Selection) -> r4d_selection 
         op: loan.text(&asked.op),
         keywords: loan.list(keywords),
         keyword_count: asked.keywords.len() as u64,
-        kernel: asked.answer.as_ref().map_or(ptr::null(), |row| row.symbol.as_ptr()),
+        kernel: asked.answer.as_ref().map_or(ptr::null(), |entry| entry.c_name().as_ptr()),
         reason: loan.text(asked.answer.as_ref().err().map_or("", String::as_str)),
         count: asked.count,
     }

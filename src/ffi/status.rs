@@ -25,7 +25,7 @@ pub const R4D_TIMEOUT: r4d_status = 3;
 pub const R4D_PEER_FAILED: r4d_status = 4;
 /// The ranks disagree on a call or a setting.
 pub const R4D_MISMATCH: r4d_status = 5;
-/// This rank's host asked to stop.
+/// This rank's application asked to stop.
 pub const R4D_ABORTED: r4d_status = 6;
 /// Device or host memory ran out.
 pub const R4D_OUT_OF_MEMORY: r4d_status = 7;
@@ -78,7 +78,7 @@ fn prepare() {
         logger.format(|out, record| {
             writeln!(out, "r4d[{}] {}: {}", std::process::id(), record.level(), record.args())
         });
-        // A Rust host that links us may have a logger already.
+        // A Rust application that links us may have a logger already.
         let _ = logger.filter_level(level).try_init();
     }
 }

@@ -1,6 +1,6 @@
 //! What is checked of a caller's arrays before a launch.
 
-use crate::algorithm::MAX_MESSAGE_BYTES;
+use super::signature::MAX_MESSAGE_BYTES;
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::platform::{Device, Stream};
@@ -33,7 +33,7 @@ impl Array {
         Ok(array)
     }
 
-    /// Refuses one that no device could.
+    /// Refuses an array that no device could use.
     #[inline(always)]
     pub fn of(name: &'static str, address: u64, numel: u64, dtype: Dtype) -> Result<Self> {
         // The messages get copies of their own, so that a valid call keeps all this in registers.

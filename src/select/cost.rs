@@ -1,20 +1,21 @@
-//! The cost model: a latency, plus bytes on the wire over a bandwidth. `docs/kernels.md` says where
-//! its figures come from.
+//! The cost model: a latency, plus bytes on the wire over a bandwidth. `docs/tuning.md` says where
+//! its parameters come from.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Query, Setting};
-use crate::algorithm::{Algorithm, Op, Protocol};
+use crate::launch::plan::{Protocol, Shots, bytes_per_launch};
+use crate::ops::{Kernel, Op, Query, Traffic};
 use crate::platform::Link;
 
-/// Microseconds, and gigabytes a second for one rank.
+/// The cost parameters: microseconds, and gigabytes a second for one rank. The fields' names are
+/// those of `R4D_TUNING`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Costs {
     pub link: Link,
     /// A Lamport launch, and the bandwidth that is left beside its polling and clearing.
     lamport_us: f64,
     lamport_gbps: f64,
-    /// A flag launch with one meeting, and each further meeting that it must wait out.
+    /// A flag launch with one barrier, and each further barrier.
     flag_us: f64,
     meet_us: f64,
     flag_gbps: f64,
@@ -32,7 +33,7 @@ impl Costs {
         // Ranks on one GPU, or one memory bus, divide its bandwidth.
         let w = world.max(1) as f64;
         let each = |gbps: f64| gbps / w;
-        let figures = match link {
+        let parameters = match link {
             Link::Shared => [
                 1.7 + 0.14 * w,
                 each(770.0),
@@ -56,7 +57,7 @@ impl Costs {
             local_gbps,
             fallback_us,
             fallback_gbps,
-        ] = figures;
+        ] = parameters;
         Self {
             link,
             lamport_us,
@@ -71,8 +72,14 @@ impl Costs {
         }
     }
 
-    /// The figure that has this name in a tuning.
-    pub(super) fn figure(&mut self, name: &str) -> Option<&mut f64> {
+    fn of_local_work(&self, traffic: &Traffic) -> f64 {
+        times(traffic.extra_launches, self.lamport_us)
+            + times(traffic.extra_barriers, self.meet_us)
+            + microseconds(traffic.local, self.local_gbps)
+    }
+
+    /// The parameter that has this name in a tuning.
+    pub(super) fn parameter(&mut self, name: &str) -> Option<&mut f64> {
         Some(match name {
             "lamport_us" => &mut self.lamport_us,
             "lamport_gbps" => &mut self.lamport_gbps,
@@ -92,60 +99,34 @@ fn microseconds(bytes: f64, gbps: f64) -> f64 {
     bytes / (gbps * 1e3)
 }
 
-pub fn of(algorithm: Algorithm, query: &Query, setting: &Setting) -> f64 {
-    use Algorithm::*;
-    let (costs, n, w) = (&setting.costs, query.bytes() as f64, query.world as f64);
-    // Bytes in the part that a launch cuts up, on a rank's wire, and read for sums. Where multicast
-    // makes the two directions differ, the wire has their mean.
-    let (part, wire, summed) = match algorithm {
-        AllreduceLamport | AllreduceFlag | AllreduceWht6 | AllreduceRmsnorm => {
-            (n, (w - 1.0) * n, w * n)
-        }
-        AllreduceTwoshot | AllreduceTwoshotLamport => (n, 2.0 * (w - 1.0) / w * n, n),
-        AllreduceMultimem => (n, n + n / w, n),
-        ReduceScatterLamport | ReduceScatterDirect => (n / w, n - n / w, n),
-        ReduceScatterMultimem => (n / w, (n + n / w) / 2.0, n),
-        AllGatherLamport | AllGatherDirect | BroadcastChunked | Agree => (n, (w - 1.0) * n, 0.0),
-        // What it sends is too little to count.
-        SampleTop32 => (0.0, 0.0, n),
-        AllGatherLamportMultimem => (n, (w + 1.0) / 2.0 * n, 0.0),
-    };
-    let (latency, gbps) = match algorithm.protocol() {
+pub fn of(kernel: Kernel, query: &Query, costs: &Costs, lamport_bytes: u64) -> f64 {
+    let traffic = (kernel.traffic)(query.bytes() as f64, query.world as f64);
+    let (protocol, shots) = (kernel.code.protocol, kernel.code.shots);
+    let extra_trips = (shots.count() - Shots::One.count()) as f64;
+    let (latency, gbps) = match protocol {
         Protocol::Lamport => {
-            let piece = algorithm.piece_bytes(query.world, setting.stage_bytes);
-            // A trip is about half of a launch.
-            let each = if algorithm == AllreduceTwoshotLamport { 1.5 } else { 1.0 };
-            ((part / piece as f64).ceil().max(1.0) * each * costs.lamport_us, costs.lamport_gbps)
+            let piece = bytes_per_launch(protocol, shots, query.world, lamport_bytes);
+            let launches = (traffic.message / piece as f64).ceil().max(1.0);
+            // A trip takes about half as long as a whole launch.
+            (launches * (1.0 + extra_trips / 2.0) * costs.lamport_us, costs.lamport_gbps)
         }
-        // An agreement before and after, and an acknowledgement.
-        _ if algorithm == BroadcastChunked => {
-            (2.0 * costs.lamport_us + costs.flag_us + costs.meet_us, costs.flag_gbps)
-        }
-        Protocol::OneTile => (costs.flag_us, costs.flag_gbps),
-        Protocol::TilePerRank => (costs.flag_us + costs.meet_us, costs.flag_gbps),
+        Protocol::Flag => (costs.flag_us + times(extra_trips, costs.meet_us), costs.flag_gbps),
     };
-    latency + microseconds(wire, gbps) + microseconds(summed, costs.local_gbps)
+    latency + microseconds(traffic.wire, gbps) + costs.of_local_work(&traffic)
 }
 
-/// A ring, whose latency grows by a quarter with each rank.
+/// The fallback is a ring, whose latency grows by a quarter with each rank.
 pub fn of_fallback(op: Op, query: &Query, costs: &Costs) -> f64 {
-    let (n, w) = (query.bytes() as f64, query.world as f64);
-    let (wire, summed) = match op {
-        Op::Allreduce => (2.0 * (w - 1.0) / w * n, n),
-        Op::ReduceScatter => (n - n / w, n),
-        Op::AllGather => ((w - 1.0) * n, 0.0),
-        Op::Broadcast => (n, 0.0),
-        // The fallback's collective is only the first of several launches.
-        Op::AllreduceRmsnorm | Op::SampleTop32 => {
-            let first = if op == Op::SampleTop32 { Op::AllGather } else { Op::Allreduce };
-            let rest = costs.lamport_us + microseconds(4.0 * n, costs.local_gbps);
-            return of_fallback(first, query, costs) + rest;
-        }
-    };
-    let sending = microseconds(wire, costs.fallback_gbps);
-    costs.fallback_us * (w + 2.0) / 4.0
+    let traffic = (op.spec().fallback)(query.bytes() as f64, query.world as f64);
+    let sending = microseconds(traffic.wire, costs.fallback_gbps);
+    costs.fallback_us * (query.world as f64 + 2.0) / 4.0
         + sending
-        // NCCL's protocol for short messages sends as many bytes of flags as of data.
+        // NCCL's LL protocol, for short messages, sends as many bytes of flags as of data.
         + sending.min(costs.fallback_ramp_us)
-        + microseconds(summed, costs.local_gbps)
+        + costs.of_local_work(&traffic)
+}
+
+/// A tuning may make a cost infinite, and none of an infinite cost is still nothing.
+fn times(count: f64, each: f64) -> f64 {
+    if count == 0.0 { 0.0 } else { count * each }
 }

@@ -3,19 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Query, Row};
-use crate::algorithm::Op;
+use crate::ops::{Kernel, Op, Query};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Choice {
-    Row(&'static Row),
+    Kernel(Kernel),
     Fallback,
 }
 
 impl Choice {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Row(row) => row.name(),
+            Self::Kernel(kernel) => kernel.name(),
             Self::Fallback => "fallback",
         }
     }

@@ -2,8 +2,9 @@
 
 use parking_lot::Mutex;
 
-use super::{Keyword, Row, Value};
+use super::keywords::{Keyword, Value};
 use crate::error::Result;
+use crate::ops::Entry;
 
 const MOST_QUESTIONS: usize = 256;
 const MOST_CHARACTERS: usize = 400;
@@ -13,15 +14,17 @@ pub struct Selection {
     pub op: String,
     pub keywords: Vec<Keyword>,
     /// The latest answer.
-    pub answer: std::result::Result<&'static Row, String>,
+    pub answer: std::result::Result<Entry, String>,
     pub count: u64,
 }
 
 /// The most recently asked comes last.
 static ASKED: Mutex<Vec<Selection>> = Mutex::new(Vec::new());
 
-pub fn record(op: &str, mut keywords: Vec<Keyword>, answer: &Result<&'static Row>) {
+pub fn record(op: &str, mut keywords: Vec<Keyword>, answer: &Result<Entry>) {
     let clipped = |text: &str| text.chars().take(MOST_CHARACTERS).collect::<String>();
+    // This keyword says how the caller runs kernels, and is no part of the question.
+    keywords.retain(|keyword| keyword.key != "all_kernels");
     // The last of several values for one key is the one that counts.
     keywords.reverse();
     keywords.sort_by_key(|keyword| keyword.key);
@@ -41,7 +44,7 @@ pub fn record(op: &str, mut keywords: Vec<Keyword>, answer: &Result<&'static Row
         let shown = Vec::from_iter(keywords.iter().map(ToString::to_string)).join(", ");
         log::info!(
             "select({op:?}, {shown}): {}",
-            answer.as_ref().map_or_else(String::as_str, |row| row.name())
+            answer.as_ref().map_or_else(String::as_str, |entry| entry.name())
         );
     }
     if asked.len() == MOST_QUESTIONS {

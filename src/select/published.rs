@@ -2,11 +2,13 @@
 //! run over NVLink or PCIe. The H100 times are from the data files of ai-dynamo/aiconfigurator, and
 //! the Radeon R9700 ones from brainchillz/r9700-tp4-allreduce, whose KB are taken for KiB.
 
-use super::{Query, Setting, Tuning, cost, select};
-use crate::algorithm::Algorithm::{self, AllreduceFlag, AllreduceLamport, AllreduceTwoshot};
-use crate::algorithm::Op;
-use crate::dtype::{Dtype, Reduce};
+use super::{Model, Tuning, cost, route};
+use crate::dtype::Dtype;
+use crate::launch::plan::Shots;
+use crate::launch::sources::{ALLREDUCE_FLAG, ALLREDUCE_LAMPORT, ALLREDUCE_TWOSHOT, Source};
+use crate::ops::{Kernel, Op, Query};
 use crate::platform::Link::{self, Fabric, Pcie};
+use crate::transport::Abilities;
 
 /// How far a modelled time may lie from a published one, either way.
 const FACTOR: f64 = 1.25;
@@ -25,7 +27,7 @@ struct Case {
     world: u64,
     bytes: u64,
     /// Each library's time, with the kernel of ours that is comparable.
-    kernels: &'static [(Algorithm, f64)],
+    kernels: Vec<(&'static Source, f64)>,
     fallback_us: f64,
 }
 
@@ -35,49 +37,46 @@ struct Case {
 /// than NVLink's 450 GB/s.
 #[rustfmt::skip]
 fn cases() -> [Case; 14] {
-    let case = |link, world, bytes, kernels, fallback_us| Case { link, world, bytes, kernels, fallback_us };
+    let case = |link, world, bytes, kernels: &[_], fallback_us| Case { link, world, bytes, kernels: kernels.into(), fallback_us };
     [
-        case(Fabric, 2, 8 * KIB, &[(AllreduceLamport, 2.56), (AllreduceFlag, 4.38)][..], 6.77),
-        case(Fabric, 4, 8 * KIB, &[(AllreduceLamport, 2.82), (AllreduceFlag, 4.81)], 10.0),
-        case(Fabric, 8, 8 * KIB, &[(AllreduceLamport, 3.55), (AllreduceFlag, 5.11)], 16.0),
-        case(Fabric, 2, MIB, &[(AllreduceLamport, 5.89), (AllreduceFlag, 8.34)], 14.7),
-        case(Fabric, 4, MIB, &[(AllreduceTwoshot, 11.1), (AllreduceTwoshot, 12.8)], 18.1),
-        case(Fabric, 8, MIB, &[(AllreduceTwoshot, 13.5), (AllreduceTwoshot, 15.0)], 25.4),
-        case(Fabric, 2, 64 * MIB, &[(AllreduceTwoshot, 248.0), (AllreduceFlag, 307.0)], 255.0),
-        case(Fabric, 4, 64 * MIB, &[(AllreduceTwoshot, 328.0), (AllreduceTwoshot, 330.0)], 330.0),
-        case(Fabric, 8, 64 * MIB, &[(AllreduceTwoshot, 322.0), (AllreduceTwoshot, 344.0)], 325.0),
-        case(Pcie, 2, 10 * KIB, &[(AllreduceFlag, 5.0)], 20.0),
-        case(Pcie, 2, 80 * KIB, &[(AllreduceFlag, 7.0)], 24.0),
-        case(Pcie, 2, 640 * KIB, &[(AllreduceFlag, 19.0)], 39.0),
-        case(Pcie, 2, 40 * MIB, &[(AllreduceFlag, 965.0)], 1200.0),
-        case(Pcie, 4, 80 * KIB, &[(AllreduceFlag, 13.0)], 38.0),
+        case(Fabric, 2, 8 * KIB, &[(&ALLREDUCE_LAMPORT, 2.56), (&ALLREDUCE_FLAG, 4.38)][..], 6.77),
+        case(Fabric, 4, 8 * KIB, &[(&ALLREDUCE_LAMPORT, 2.82), (&ALLREDUCE_FLAG, 4.81)], 10.0),
+        case(Fabric, 8, 8 * KIB, &[(&ALLREDUCE_LAMPORT, 3.55), (&ALLREDUCE_FLAG, 5.11)], 16.0),
+        case(Fabric, 2, MIB, &[(&ALLREDUCE_LAMPORT, 5.89), (&ALLREDUCE_FLAG, 8.34)], 14.7),
+        case(Fabric, 4, MIB, &[(&ALLREDUCE_TWOSHOT, 11.1), (&ALLREDUCE_TWOSHOT, 12.8)], 18.1),
+        case(Fabric, 8, MIB, &[(&ALLREDUCE_TWOSHOT, 13.5), (&ALLREDUCE_TWOSHOT, 15.0)], 25.4),
+        case(Fabric, 2, 64 * MIB, &[(&ALLREDUCE_TWOSHOT, 248.0), (&ALLREDUCE_FLAG, 307.0)], 255.0),
+        case(Fabric, 4, 64 * MIB, &[(&ALLREDUCE_TWOSHOT, 328.0), (&ALLREDUCE_TWOSHOT, 330.0)], 330.0),
+        case(Fabric, 8, 64 * MIB, &[(&ALLREDUCE_TWOSHOT, 322.0), (&ALLREDUCE_TWOSHOT, 344.0)], 325.0),
+        case(Pcie, 2, 10 * KIB, &[(&ALLREDUCE_FLAG, 5.0)], 20.0),
+        case(Pcie, 2, 80 * KIB, &[(&ALLREDUCE_FLAG, 7.0)], 24.0),
+        case(Pcie, 2, 640 * KIB, &[(&ALLREDUCE_FLAG, 19.0)], 39.0),
+        case(Pcie, 2, 40 * MIB, &[(&ALLREDUCE_FLAG, 965.0)], 1200.0),
+        case(Pcie, 4, 80 * KIB, &[(&ALLREDUCE_FLAG, 13.0)], 38.0),
     ]
 }
 
 impl Case {
     fn query(&self) -> Query {
-        let (world, dtype, reduce) = (self.world, Dtype::Bf16, Reduce::Sum);
-        let numel = Some(self.bytes / dtype.size());
-        Query { world, exact: true, dtype, numel, cols: None, reduce, comm: true }
+        Query::new(self.world, Dtype::Bf16, self.bytes / 2)
     }
 
-    /// That of a GPU's default workspace.
-    fn setting(&self) -> Setting {
+    /// The model of a GPU's default workspace.
+    fn model(&self) -> Model {
         let tuning = Tuning::new(self.link, self.world, "").unwrap();
-        Setting::new(tuning, MIB, Err("the group is exact".into()))
+        Model::new(tuning, MIB, Abilities::P2P, Err("the group is exact".into()))
     }
 
-    fn modelled(&self, algorithm: Algorithm) -> f64 {
-        cost::of(algorithm, &self.query(), &self.setting())
+    fn modelled(&self, source: &Source) -> f64 {
+        cost::of(Kernel::of(source), &self.query(), &self.model().costs, MIB)
     }
 
     fn modelled_fallback(&self) -> f64 {
-        cost::of_fallback(Op::Allreduce, &self.query(), &self.setting().costs)
+        cost::of_fallback(Op::Allreduce, &self.query(), &self.model().costs)
     }
 
     fn choice(&self) -> &'static str {
-        let row = select("allreduce", &Ok(self.query()), |_| Ok(self.setting()));
-        row.map_or("fallback", |row| kind(row.name()))
+        route(Op::Allreduce, &self.query(), &self.model()).selected().map_or("fallback", kind)
     }
 
     /// Whether a kernel with this published time beats the fallback, where that is clear.
@@ -94,7 +93,7 @@ impl Case {
         let is_kind_open = self.link == Pcie || (self.world == 2 && self.bytes >= MIB);
         Some(match self.wins(time)? {
             true if is_kind_open => A_KERNEL,
-            true => kind(best.name()),
+            true => kind(Kernel::of(best)),
             false => "fallback",
         })
     }
@@ -105,8 +104,8 @@ impl Case {
     }
 }
 
-fn kind(name: &str) -> &'static str {
-    if name.contains("twoshot") { "two-shot" } else { "one-shot" }
+fn kind(kernel: Kernel) -> &'static str {
+    if kernel.code.shots == Shots::Two { "two-shot" } else { "one-shot" }
 }
 
 fn is_close(a: f64, b: f64) -> bool {
@@ -126,9 +125,9 @@ fn times_are_close_to_the_published_ones() {
 #[test]
 fn choices_follow_the_clear_winners() {
     for case in cases() {
-        for &(ours, time) in case.kernels {
+        for &(ours, time) in &case.kernels {
             let wins = case.modelled(ours) <= case.modelled_fallback();
-            assert!(case.wins(time).is_none_or(|w| w == wins), "{}: {ours:?}", case.name());
+            assert!(case.wins(time).is_none_or(|w| w == wins), "{}: {}", case.name(), ours.name);
         }
         match case.winner() {
             Some(A_KERNEL) => assert_ne!(case.choice(), "fallback", "{}", case.name()),
@@ -141,8 +140,9 @@ fn choices_follow_the_clear_winners() {
 /// In KiB.
 fn where_a_one_shot_loses_on_four_pcie_cards() -> u64 {
     let loses = |&kib: &u64| {
-        let case = Case { link: Pcie, world: 4, bytes: kib * KIB, kernels: &[], fallback_us: 0.0 };
-        case.modelled(AllreduceFlag) > case.modelled_fallback()
+        let case =
+            Case { link: Pcie, world: 4, bytes: kib * KIB, kernels: Vec::new(), fallback_us: 0.0 };
+        case.modelled(&ALLREDUCE_FLAG) > case.modelled_fallback()
     };
     (1..1 << 16).find(loses).expect("it loses at some size")
 }
@@ -158,12 +158,12 @@ fn the_docs_have_the_models_present_figures() {
         format!("{modelled:.*} ({published})", usize::from(modelled < 100.0))
     };
     let mut table = String::from(
-        "| all-reduce | comparable rows | fallback | published winner | modelled choice |\n\
+        "| all-reduce | comparable kernels | fallback | published winner | modelled choice |\n\
          |---|---|---|---|---|\n",
     );
     for case in cases() {
         let kernels = case.kernels.iter().map(|&(ours, time)| {
-            let name = ours.name().trim_start_matches("allreduce_");
+            let name = ours.name.trim_start_matches("allreduce_");
             format!("{name} {}", pair(case.modelled(ours), time))
         });
         table += &format!(
@@ -179,5 +179,5 @@ fn the_docs_have_the_models_present_figures() {
         "\nOn four PCIe cards `allreduce_flag` is modelled to lose to RCCL from {} KiB",
         where_a_one_shot_loses_on_four_pcie_cards()
     );
-    assert!(include_str!("../../docs/kernels.md").contains(&table), "it should be:\n{table}");
+    assert!(include_str!("../../docs/tuning.md").contains(&table), "it should be:\n{table}");
 }

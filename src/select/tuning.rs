@@ -1,11 +1,11 @@
-//! Reads the text of `R4D_TUNING`: figures of the cost model, and crossovers.
+//! Reads the text of `R4D_TUNING`: parameters of the cost model, and crossovers.
 
+use super::cost::Costs;
 use super::crossovers::{Band, Choice, Crossovers};
-use super::{Costs, table};
-use crate::algorithm::Op;
+use crate::abi::MAX_RANKS;
 use crate::error::{Result, error};
+use crate::ops::Op;
 use crate::platform::Link;
-use crate::platform::abi::MAX_RANKS;
 
 /// An error completes "the tuning ...".
 type Parsed<T> = std::result::Result<T, String>;
@@ -17,7 +17,7 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    /// The figures for `link`, changed by a text such as
+    /// The parameters for `link`, changed by a text such as
     /// `link=pcie, flag_gbps=25; allreduce@4: lamport <64K, twoshot <8M, fallback/twoshot`.
     /// Crossovers for other rank counts are checked, and then dropped.
     pub fn new(link: Link, world: u64, text: &str) -> Result<Self> {
@@ -45,7 +45,7 @@ fn parse(link: Link, world: u64, text: &str) -> Parsed<Tuning> {
     }
     let words: Vec<&str> = text.split_whitespace().collect();
 
-    let (mut rest, mut figures, mut bands) = (&words[..], Vec::new(), Vec::<Band>::new());
+    let (mut rest, mut parameters, mut bands) = (&words[..], Vec::new(), Vec::<Band>::new());
     while let Some((&word, after)) = rest.split_first() {
         rest = after;
         if let ["@", after @ ..] = after {
@@ -61,15 +61,15 @@ fn parse(link: Link, world: u64, text: &str) -> Parsed<Tuning> {
             }
             rest = after;
         } else if word != ";" {
-            figures.push(word);
+            parameters.push(word);
         }
     }
-    Ok(Tuning { costs: costs(link, world, &figures)?, crossovers: Crossovers::new(bands) })
+    Ok(Tuning { costs: costs(link, world, &parameters)?, crossovers: Crossovers::new(bands) })
 }
 
 fn ends_crossovers(words: &[&str]) -> bool {
     matches!(words, [";" | "link", ..] | [_, "@", ..])
-        || Costs::of(Link::Memory, 1).figure(words[0]).is_some()
+        || Costs::of(Link::Memory, 1).parameter(words[0]).is_some()
 }
 
 fn costs(link: Link, world: u64, words: &[&str]) -> Parsed<Costs> {
@@ -84,13 +84,13 @@ fn costs(link: Link, world: u64, words: &[&str]) -> Parsed<Costs> {
     let mut costs = Costs::of(link, world);
     for pair in words.chunks(2).filter(|pair| pair[0] != "link") {
         let name = pair[0];
-        let figure = costs.figure(name).ok_or_else(|| match name.parse::<Op>() {
+        let parameter = costs.parameter(name).ok_or_else(|| match name.parse::<Op>() {
             Ok(_) => format!("needs a rank count after {name}, as in {name}@{world}"),
-            Err(_) => format!("names {name:?}, which is no figure of the cost model"),
+            Err(_) => format!("names {name:?}, which is no parameter of the cost model"),
         })?;
         let may_be_zero = name == "fallback_ramp_us";
         let number = pair.get(1).and_then(|word| word.parse().ok());
-        *figure = number
+        *parameter = number
             .filter(|&number| number > 0.0 || (may_be_zero && number == 0.0))
             .ok_or_else(|| format!("needs a number above zero for {name}"))?;
     }
@@ -131,7 +131,7 @@ fn bands_of(op: Op, mut words: &[&str]) -> Parsed<Vec<Band>> {
 fn choices(op: Op, words: &mut &[&str]) -> Parsed<Vec<Choice>> {
     let mut choices = Vec::new();
     loop {
-        match *words.split_off_first().ok_or("needs a row, fallback or model at the end")? {
+        match *words.split_off_first().ok_or("needs a kernel, fallback or model at the end")? {
             "model" if words.first() == Some(&"/") => return Err("has a choice after model".into()),
             "model" => return Ok(choices),
             word => choices.push(choice(op, word)?),
@@ -141,10 +141,9 @@ fn choices(op: Op, words: &mut &[&str]) -> Parsed<Vec<Choice>> {
     }
 }
 
-/// A row's name may do without the op's at its start.
+/// A kernel's name may do without the op's at its start.
 fn choice(op: Op, word: &str) -> Parsed<Choice> {
-    let rows = table::rows(op).filter(|row| row.algorithm.is_some()).map(Choice::Row);
-    let all = Vec::from_iter(rows.chain([Choice::Fallback]));
+    let all = Vec::from_iter(op.kernels().map(Choice::Kernel).chain([Choice::Fallback]));
     let short = |choice: &Choice| choice.name().trim_start_matches(op.name()).trim_matches('_');
     let is = |name: &str| name.replace('_', "") == word.replace(['_', '-'], "");
     all.iter().find(|choice| is(choice.name()) || is(short(choice))).copied().ok_or_else(|| {

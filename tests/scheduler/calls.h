@@ -12,8 +12,8 @@ namespace r4d::machine {
 
 using Bytes = std::vector<u8>;
 
-constexpr u32 kStageBytes = 640, kMostSlices = 4, kMostTilePacks = 9;
-constexpr u32 kSlotBytes = 2 * kMostSlices * 2 * kMostTilePacks * PACK_BYTES;
+constexpr u32 kLamportBytes = 640, kMostChannels = 4, kMostTilePacks = 9;
+constexpr u32 kScratchBytes = 2 * kMostChannels * 2 * kMostTilePacks * PACK_BYTES;
 constexpr u8 kUnwritten = 0xfe;
 
 struct Array {
@@ -59,7 +59,7 @@ inline Call blank_call(u32 world, const std::string& symbol, const Launch& commo
     // As in src/launch/plan.rs, every block has work.
     const u32 threads = 1 + below(4), whole = (common.bytes + PACK_BYTES - 1) / PACK_BYTES;
     const u32 packs = common.tile_packs ? common.tile_packs : whole;
-    const u32 most = common.slices ? common.slices : std::clamp(packs / threads, 1u, 3u);
+    const u32 most = common.channels ? common.channels : std::clamp(packs / threads, 1u, 3u);
     call.push_back({symbol, common, 1 + below(most), threads, {}});
     call.back().launch.rank = rank;
   }
@@ -67,9 +67,9 @@ inline Call blank_call(u32 world, const std::string& symbol, const Launch& commo
 }
 
 // Sets the tiles for `bytes`, which a step takes `width` tiles at a time.
-inline void cut_into_slices(Launch& launch, u32 width) {
+inline void cut_into_channels(Launch& launch, u32 width) {
   const u32 step = width * launch.tile_packs * PACK_BYTES;
-  launch.slices = std::clamp<u32>((launch.bytes + step - 1) / step, 1, launch.slices);
+  launch.channels = std::clamp<u32>((launch.bytes + step - 1) / step, 1, launch.channels);
 }
 
 inline Bytes random_values(Dtype dtype, u32 size) {
@@ -155,7 +155,7 @@ inline void place_arrays(Part& part, Collective kind, const Bytes& input, const 
 inline bool suit_fixed_instance(Part& part) {
   const Launch& launch = part.launch;
   if (!launch.bytes || (launch.input | launch.output | launch.bytes) % PACK_BYTES) return false;
-  if (launch.slices) return true;
+  if (launch.channels) return true;
   if (launch.tile_packs > 16) return false;
   part.blocks = (launch.tile_packs + part.threads - 1) / part.threads;
   return true;
@@ -170,13 +170,13 @@ inline Call collective(const std::string& file, Collective kind, u32 world,
   // Without it, as in the bare entries, the ranks exchange no offers.
   common.settles = kind.lends != Lends::Nothing && !one_in(4);
   const u32 width = kind.cut == Cut::TilePerRank ? world : 1;
-  u32 most = one_in(8) ? kStageBytes : 256;
+  u32 most = one_in(8) ? kLamportBytes : 256;
   const bool is_lamport = kind.cut == Cut::Lamport || kind.cut == Cut::LamportTwice;
   if (kind.cut == Cut::LamportTwice) most = most / 2 * std::min(world, 4u);
   if (!is_lamport) {
-    common.slices = 1 + below(kMostSlices),
+    common.channels = 1 + below(kMostChannels),
     common.tile_packs = one_of({1u, 1u, 2u, kMostTilePacks});
-    most = std::min<u32>(4 * common.slices * width * common.tile_packs * PACK_BYTES, 640);
+    most = std::min<u32>(4 * common.channels * width * common.tile_packs * PACK_BYTES, 640);
   }
   const u32 unit = !one_in(3) ? PACK_BYTES : is_tuned ? 4 : 1;
   common.bytes = common.stride = below(most + 1) / unit * unit;
@@ -184,7 +184,7 @@ inline Call collective(const std::string& file, Collective kind, u32 world,
     const u32 packs = std::max<u32>((common.bytes + PACK_BYTES - 1) / PACK_BYTES, 1);
     common.tile_packs = kind.cut == Cut::Lamport ? packs : (packs + world - 1) / world;
   } else {
-    cut_into_slices(common, width);
+    cut_into_channels(common, width);
   }
 
   std::vector<Bytes> inputs(world);

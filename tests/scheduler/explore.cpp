@@ -20,11 +20,11 @@ class Schedule {
   Schedule(const std::map<std::string, Body>& kernels, const std::vector<std::string>& files)
       : kernels_(kernels),
         world_(one_of({1u, 2u, 2u, 2u, 2u, 2u, 3u, 3u, 3u, 3u, 4u, 4u, 5u, 7u, kMostRanks})) {
-    first_call_ = one_of({0u, 1u << GREETING_CALL_BITS, 1u << 31}) - below(4);
+    first_call_ = one_of({0u, 1u << HEADER_CALL_BITS, 1u << 31}) - below(4);
     for (u32 rank = 0; rank < world_; ++rank) {
       inboxes_[rank] = {u64(allocate(rank, control_bytes(world_))),
-                        u64(allocate(rank, world_ * 2 * kSlotBytes))};
-      watches_[rank] = reinterpret_cast<Watch*>(allocate(rank, sizeof(Watch)));
+                        u64(allocate(rank, world_ * 2 * kScratchBytes))};
+      watches_[rank] = reinterpret_cast<StatusWords*>(allocate(rank, sizeof(StatusWords)));
       watches_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
       tallies_[rank] = u64(allocate(rank, sizeof(Tally)));
       // As long as the bare entries' `seq`.
@@ -41,7 +41,7 @@ class Schedule {
     // would hide an overlap.
     for (u32 number = when_; planned_ == kOverlap && number <= when_ + 1; ++number) {
       Part& part = calls_[number][victim_];
-      if (part.is_sampler) part.launch.slices = part.blocks = 1;
+      if (part.is_sampler) part.launch.channels = part.blocks = 1;
     }
     if (planned_ == kMismatch) {
       Call other = sign(any_call());
@@ -65,18 +65,18 @@ class Schedule {
 
  private:
   static u32 control_bytes(u32 lanes) {
-    return sizeof(Control) + lanes * 2 * (kStageBytes + kStageBytes / BYTES_PER_NOTE);
+    return sizeof(Control) + lanes * 2 * (kLamportBytes + kLamportBytes / BYTES_PER_ESCAPE);
   }
   Control* control(u32 rank) const { return reinterpret_cast<Control*>(inboxes_[rank].control); }
 
   Call sign(Call call) const {
     // Equal signatures often follow one another, so that only the call number tells them apart.
-    const u64 signature = (planned_ == kMismatch ? random() | 2 : 1) << GREETING_CALL_BITS;
+    const u64 signature = (planned_ == kMismatch ? random() | 2 : 1) << HEADER_CALL_BITS;
     for (Part& part : call) {
       Launch& launch = part.launch;
       launch.signature = signature, launch.world = world_;
       launch.seq = u64(seqs_[launch.rank]), launch.watch = u64(watches_[launch.rank]);
-      launch.stage_bytes = kStageBytes, launch.slot_bytes = kSlotBytes;
+      launch.lamport_bytes = kLamportBytes, launch.scratch_bytes = kScratchBytes;
       launch.control = inboxes_[launch.rank].control;
       launch.scratch = inboxes_[launch.rank].scratch;
       if (part.is_sampler) launch.sampling.tally = tallies_[launch.rank];
@@ -85,7 +85,7 @@ class Schedule {
         launch.outboxes[lane] = {inboxes_[peer].control + control_bytes(there),
                                  u64(&control(peer)->greetings[0][there])};
         launch.neighbours[lane].control = inboxes_[peer].control;
-        launch.neighbours[lane].slot = inboxes_[peer].scratch + there * 2 * kSlotBytes;
+        launch.neighbours[lane].slot = inboxes_[peer].scratch + there * 2 * kScratchBytes;
       }
     }
     return call;
@@ -130,7 +130,7 @@ class Schedule {
       if (trouble_ == kStall) {
         if (one_in(2)) return stall(kStallTicks, true);
         // It comes back just as one peer has given up, while the others still wait for it.
-        Watch* impatient = watches_[(victim_ + 1 + below(world_ - 1)) % world_];
+        StatusWords* impatient = watches_[(victim_ + 1 + below(world_ - 1)) % world_];
         impatient->timeout_ns -= 3 * kTickNs;
         return stall(kStallTicks, true, &impatient->fault);
       }
@@ -216,7 +216,7 @@ class Schedule {
   struct {
     u64 control, scratch;
   } inboxes_[kMostRanks];
-  Watch* watches_[kMostRanks];
+  StatusWords* watches_[kMostRanks];
   u32* seqs_[kMostRanks];
   u64 tallies_[kMostRanks];
   std::vector<Call> calls_;

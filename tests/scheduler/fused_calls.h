@@ -26,10 +26,10 @@ inline std::vector<float> small_numbers(u32 count) {
   return numbers;
 }
 
-// These kernels need whole teams.
+// These kernels need whole warps.
 inline Call fused_call(u32 world, const std::string& symbol, const Launch& common) {
   Call call = blank_call(world, symbol, common);
-  for (Part& part : call) part.threads = kLanes * (1 + below(3));
+  for (Part& part : call) part.threads = kWarpSize * (1 + below(3));
   return call;
 }
 
@@ -42,10 +42,10 @@ inline u64 add_output(Part& part, const Bytes& expected, u32 poison) {
 // Each group is a few Hadamard rows, the largest 31 times over, which six bits hold exactly.
 inline Call compressed_sum() {
   Launch common{};
-  common.slices = 1 + below(kMostSlices), common.tile_packs = one_of({8, 8, 16});
+  common.channels = 1 + below(kMostChannels), common.tile_packs = one_of({8, 8, 16});
   const u32 count = 64 * below(9);
   common.bytes = 2 * count;
-  cut_into_slices(common, 1);
+  cut_into_channels(common, 1);
   std::vector<float> inputs[2], sum(count);
   for (std::vector<float>& input : inputs) {
     while (input.size() < count) {
@@ -65,7 +65,7 @@ inline Call compressed_sum() {
   return call;
 }
 
-// Whole numbers, so that the squares sum exactly in any order.
+// Aligned numbers, so that the squares sum exactly in any order.
 inline Call normalised_sum(u32 world, const std::map<std::string, Body>& kernels) {
   const u32 rows = 1 + below(4), cols = 8 * (1 + below(7));
   Launch common{};
@@ -128,8 +128,8 @@ inline Call sampling(u32 world) {
   Call call = fused_call(world, "sample_top32_any", common);
   for (Part& part : call) {
     Sampling& own = part.launch.sampling = {};
-    part.is_sampler = true, part.launch.slices = 1 + below(3);
-    part.blocks = 1 + below(rows * part.launch.slices);
+    part.is_sampler = true, part.launch.channels = 1 + below(3);
+    part.blocks = 1 + below(rows * part.launch.channels);
     own.rows = rows, own.temperature = 1, own.offset = offsets[part.launch.rank];
     own.width = offsets[part.launch.rank + 1] - own.offset;
     std::vector<float> shard;

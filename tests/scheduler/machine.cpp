@@ -344,7 +344,7 @@ bool any_in_block(bool mine) {
   return block.verdict;
 }
 
-u32 swap_lanes(u32 value, u32 mask) {
+u32 shuffle_xor(u32 value, u32 mask) {
   for (Fiber* other : live) {
     if (other->block != self->block || other->thread != (self->thread ^ mask)) continue;
     if (other->state != State::Swapping) break;

@@ -11,7 +11,7 @@
 
 #define R4D_ENTRY(symbol, ...) static const bool symbol = r4d::enrol(#symbol, __VA_ARGS__);
 
-#include "platform/host_numbers.h"
+#include "platform/cpu_numbers.h"
 
 namespace r4d {
 
@@ -26,11 +26,11 @@ u32 blocks();
 bool any_in_block(bool mine);
 inline void sync_block() { any_in_block(false); }
 
-constexpr u32 kLanes = 2;
-u32 swap_lanes(u32 value, u32 mask);
+constexpr u32 kWarpSize = 2;
+u32 shuffle_xor(u32 value, u32 mask);
 
-inline void await_predecessor() {}
-inline void admit_successor() {}
+inline void pdl_wait() {}
+inline void pdl_trigger() {}
 
 // Every access comes down to these two, which take 8 bytes at a time.
 void load_bytes(const void* from, void* value, u32 size, u32 alignment);
@@ -59,8 +59,8 @@ inline u64 load_acquire(const u64* from) { return load_local(from); }
 inline u64 load_at_start(const u64* from) { return load_local(from); }
 inline Pack load_payload(const Pack* from) { return load_local(from); }
 inline void store_payload(Pack* to, Pack pack) { store_local(to, pack); }
-inline Pack load_passing(const Pack* from) { return load_payload(from); }
-inline void store_passing(Pack* to, Pack pack) { store_payload(to, pack); }
+inline Pack load_streaming(const Pack* from) { return load_payload(from); }
+inline void store_streaming(Pack* to, Pack pack) { store_payload(to, pack); }
 
 #define R4D_HAS_DISCARD 1
 constexpr u32 kLineBytes = 2 * PACK_BYTES;
@@ -81,7 +81,7 @@ inline void store_after_loads(u64* to, u64 value) { store_local(to, value); }
 bool claim(u64* word, u64 value);
 u32 add_local(u32* word, u32 amount);
 
-constexpr u32 kPollsPerLook = 1;
+constexpr u32 kPollsPerCheck = 1;
 void relax(u32 polls);
 u64 clock_ns();
 

@@ -19,7 +19,7 @@ BUGS = {
         "sync/lamport.h",
         {
             "store_relaxed(stage_in(lane) + i, Pack{});": """
-                const int packs = (round_.launch.stage_bytes + round_.launch.stage_bytes / 8) / 16;
+                const int packs = (round_.launch.lamport_bytes + round_.launch.lamport_bytes / 8) / 16;
                 store_relaxed(stage_in(lane) + i, Pack{});
                 store_relaxed(stage_in(lane) + i + (round_.parity() ? -packs : packs), Pack{});"""
         },
@@ -32,18 +32,18 @@ BUGS = {
                 u32* uses_ = reinterpret_cast<u32*>(launch().seq) + MAX_BLOCKS + slice_;
                 u32 parity_ = load_local(uses_) % 2, steps_ = 0;""",
             "R4D_FN ~Flags() {": "~Flags() { if (thread() == 0) store_local(uses_, parity_ + 1);",
-            "round_.parity() * launch().slot_bytes": "parity_ * launch().slot_bytes",
+            "round_.parity() * launch().scratch_bytes": "parity_ * launch().scratch_bytes",
         },
     ),
     "a broadcast reuses a slot before its acknowledgement": (
         ["broadcast_chunked"],
         "sync/flag.h",
-        {"step % 2 * launch().slices + slice_": "slice_"},
+        {"step % 2 * launch().channels + slice_": "slice_"},
     ),
     "readers of a shared input do not acknowledge it": (
         ["allreduce_flag"],
         "allreduce_flag.cu",
-        {"return !slice.pulls() || slice.meet(false);": "return true;"},
+        {"return !channel.reads_remotely() || channel.barrier(false);": "return true;"},
     ),
     "a flag has no fence before it": (
         ["all_gather_direct"],

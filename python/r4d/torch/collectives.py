@@ -1,6 +1,7 @@
 """The choice between r4d and `torch.distributed`, made alike on all ranks."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -19,8 +20,9 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
+from .. import _comm_calls
 from .._library import parse_reduce
-from ..arrays import NAMES, unwrapped
+from ..arrays import NAMES, U8, dtype_name, unwrapped
 from ..communicator import Communicator
 from ..errors import InvalidArgument
 from . import machines, ops
@@ -87,7 +89,7 @@ class Collectives:
 
     def all_reduce(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor:
         """The reduction of every rank's `x`. `out=x` works in place."""
-        # The short cut takes only tensors on the communicator's kind of device, and looks for the
+        # The fast path takes only tensors on the communicator's kind of device, and looks for the
         # other tracers itself.
         if (
             not (is_dynamo_compiling() or _len_torch_dispatch_stack())
@@ -170,7 +172,7 @@ class Collectives:
         return not self._reason("allreduce", x, "sum")
 
     def custom_all_reduce(self, x: Tensor) -> Tensor | None:
-        """The sum by r4d, or None: the host then uses its own fallback."""
+        """The sum by r4d, or None: the application then uses its own fallback."""
         if self.should_custom_ar(x):
             return self.all_reduce(x)
         if not ops.is_symbolic(x):
@@ -179,7 +181,7 @@ class Collectives:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
-        """For hosts that wrap graph capture in it. r4d itself can capture any pointer."""
+        """For applications that wrap graph capture in it. r4d itself can capture any pointer."""
         yield
         self.check()
 
@@ -253,16 +255,26 @@ class Collectives:
         if x.device.type != self.device.type:
             return f"the tensor is on {x.device.type}, and the communicator on {self.device.type}"
         reduces = collective in ("allreduce", "reduce_scatter")
+        is_served = functools.partial(_comm_calls.is_served, self.communicator._handle, collective)
+        if reduces and (name := dtype_name(x.dtype)) in NAMES:
+            if is_served(x.numel(), NAMES.index(name), parse_reduce(op)):
+                return ""
+        elif not reduces and is_served(x.nbytes, U8, 0):
+            return ""
+        return self._explain(self.communicator, collective, x, op if reduces else None)
+
+    @staticmethod
+    def _explain(communicator: Communicator, collective: str, x: Tensor, op: Any) -> str:
         geometry = (
             {"dtype": x.dtype, "numel": x.numel(), "reduce": op}
-            if reduces
+            if op is not None
             else {"dtype": "u8", "numel": x.nbytes}
         )
-        if self.communicator.select(collective, **geometry):
-            return ""
+        # This lists the refusal in `r4d.selections()`.
+        communicator.select(collective, **geometry)
         return next(
             v["reason"]
-            for v in self.communicator.explain(collective, **geometry)
+            for v in communicator.explain(collective, **geometry)
             if v["name"].startswith(collective)
         )
 

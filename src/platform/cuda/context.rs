@@ -1,4 +1,4 @@
-//! Working in a context of the host's, and leaving the thread as we found it.
+//! Working in a context of the application's, and leaving the thread as we found it.
 
 use std::ptr;
 

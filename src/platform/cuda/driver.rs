@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUresult};
 use once_cell::sync::Lazy;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::platform::vendor::NO_GPU;
+use crate::platform::kind::NO_GPU;
 
 /// A `CUresult`, known to us or not.
 pub type Code = c_int;
@@ -65,7 +65,7 @@ impl Declared for unsafe fn() -> CUresult {
     type Raw = unsafe extern "C" fn() -> Code;
 
     unsafe fn at(self, address: usize) -> Self::Raw {
-        // SAFETY: as above.
+        // SAFETY: the caller vouches for the address, and a C enum is returned as an int.
         unsafe { std::mem::transmute::<usize, Self::Raw>(address) }
     }
 }

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUgraph, CUgraphNode, CUresult
 use super::context::Context;
 use super::driver::{self, call};
 use crate::error::{Result, ensure};
-use crate::platform::{Event, EventNode, Stream, StreamState};
+use crate::platform::stream::{Event, EventNode, Stream, StreamState};
 
 #[inline]
 pub fn stream_state(context: Context, stream: Stream) -> Result<StreamState> {
@@ -87,7 +87,7 @@ impl Event for CudaEvent {
         unsafe { call!(cuEventRecord(self.raw(), stream.0 as CUstream)) }
     }
 
-    fn hold_back(&self, stream: Stream) -> Result<()> {
+    fn make_wait(&self, stream: Stream) -> Result<()> {
         let _entered = self.context.enter_to_enqueue()?;
         // SAFETY: the event is ours, and the application vouches for its stream.
         unsafe { call!(cuStreamWaitEvent(stream.0 as CUstream, self.raw(), 0)) }

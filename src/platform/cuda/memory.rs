@@ -13,8 +13,8 @@ use cudarc::driver::sys::{self, CUipcMem_flags, CUipcMemHandle, CUmemorytype};
 use super::context::Context;
 use super::driver::call;
 use crate::error::Result;
-use crate::platform::facts::Facts;
-use crate::platform::{Memory, Ticket};
+use crate::platform::pointers::PointerInfo;
+use crate::platform::sharing::{IpcHandle, Memory};
 
 enum Origin {
     Device,
@@ -22,13 +22,13 @@ enum Origin {
     Imported,
 }
 
-pub struct Held {
+pub struct Allocation {
     context: Context,
     address: u64,
     origin: Origin,
 }
 
-impl Held {
+impl Allocation {
     pub fn device(context: Context, bytes: u64) -> Result<Self> {
         let _entered = context.enter()?;
         let mut address = 0;
@@ -49,9 +49,9 @@ impl Held {
         Ok(Self { context, address: start as u64, origin: Origin::Pinned })
     }
 
-    pub fn import(context: Context, ticket: &Ticket) -> Result<Self> {
+    pub fn import(context: Context, ipc_handle: &IpcHandle) -> Result<Self> {
         let _entered = context.enter()?;
-        let handle = CUipcMemHandle { reserved: bytemuck::cast(*ticket) };
+        let handle = CUipcMemHandle { reserved: bytemuck::cast(*ipc_handle) };
         let flags = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
         // SAFETY: the driver checks the handle, and the pointer is to a local.
@@ -60,7 +60,7 @@ impl Held {
     }
 }
 
-impl Memory for Held {
+impl Memory for Allocation {
     fn address(&self) -> u64 {
         self.address
     }
@@ -70,7 +70,7 @@ impl Memory for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for Allocation {
     fn drop(&mut self) {
         let Ok(_entered) = self.context.enter() else {
             return; // The memory went with its context.
@@ -86,8 +86,8 @@ impl Drop for Held {
     }
 }
 
-/// The ticket of the allocation that starts at `address`.
-pub fn ticket(context: Context, address: u64) -> Result<Ticket> {
+/// The IPC handle of the allocation that starts at `address`.
+pub fn ipc_handle(context: Context, address: u64) -> Result<IpcHandle> {
     let _entered = context.enter()?;
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
     // SAFETY: the driver checks the address, and the pointer is to a local.
@@ -97,7 +97,7 @@ pub fn ticket(context: Context, address: u64) -> Result<Ticket> {
 
 /// The driver leaves all as zero for memory that it has never seen.
 #[inline]
-pub fn facts(address: u64) -> Result<Facts> {
+pub fn pointer_info(address: u64) -> Result<PointerInfo> {
     let (mut kind, mut ordinal, mut start, mut bytes, mut id) = (0u32, 0i32, 0u64, 0u64, 0u64);
     let mut which = [
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -116,5 +116,5 @@ pub fn facts(address: u64) -> Result<Facts> {
     // SAFETY: each local has the type that the driver documents for its attribute.
     unsafe { call!(cuPointerGetAttributes(5, which.as_mut_ptr(), into.as_mut_ptr(), address)) }?;
     let device = (kind == CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then_some(ordinal);
-    Ok(Facts { is_known: kind != 0, device, start, bytes, id })
+    Ok(PointerInfo { is_known: kind != 0, device, start, bytes, id })
 }

@@ -6,11 +6,11 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED;
 use cudarc::driver::sys::{self, CUmulticastGranularity_flags::CU_MULTICAST_GRANULARITY_MINIMUM};
 
+use super::code;
 use super::driver::{self, call};
-use super::vmm::{self, Handle, Mapping};
-use super::{Gpu, code};
+use super::vmm::{self, Handle, Mapping, Place};
 use crate::error::{Result, ensure};
-use crate::platform::{Memory, Team};
+use crate::platform::sharing::{Memory, MulticastMember};
 
 pub fn usable(device: sys::CUdevice) -> Result<()> {
     ensure!(
@@ -23,7 +23,7 @@ pub fn usable(device: sys::CUdevice) -> Result<()> {
     Ok(())
 }
 
-pub fn create(gpu: &Gpu, world: u32, bytes: u64) -> Result<OwnedFd> {
+pub fn create(gpu: Place, world: u32, bytes: u64) -> Result<OwnedFd> {
     let _entered = gpu.context.enter()?;
     let size = vmm::rounded(gpu, bytes)?;
     let wanted = sys::CUmulticastObjectProp {
@@ -42,28 +42,28 @@ pub fn create(gpu: &Gpu, world: u32, bytes: u64) -> Result<OwnedFd> {
         Unsupported,
         "multicast binds {unit} bytes at a time, and the workspace has {size}"
     );
-    // SAFETY: likewise.
+    // SAFETY: the pointers are to locals.
     unsafe { call!(cuMulticastCreate(&mut raw, &wanted)) }?;
     Handle { context: gpu.context, raw }.export()
 }
 
 pub struct Member {
-    gpu: &'static Gpu,
+    gpu: Place,
     object: Handle,
     /// Bytes bound so far.
     bound: usize,
 }
 
 impl Member {
-    pub fn join(gpu: &Gpu, object: BorrowedFd) -> Result<Self> {
+    pub fn join(gpu: Place, object: BorrowedFd) -> Result<Self> {
         let (_entered, object) = (gpu.context.enter()?, Handle::import(gpu.context, object)?);
         // SAFETY: it takes no pointers.
         unsafe { call!(cuMulticastAddDevice(object.raw, gpu.device)) }?;
-        Ok(Self { gpu: Gpu::of(gpu.context, gpu.driver_version)?, object, bound: 0 })
+        Ok(Self { gpu, object, bound: 0 })
     }
 }
 
-impl Team for Member {
+impl MulticastMember for Member {
     fn bind(mut self: Box<Self>, memory: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>> {
         let _entered = self.gpu.context.enter()?;
         let (memory, size) =

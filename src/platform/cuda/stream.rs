@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUstream, CUstream_flags};
 use super::context::Context;
 use super::driver::call;
 use crate::error::Result;
-use crate::platform::{SideStream, Stream};
+use crate::platform::stream::{SideStream, Stream};
 
 pub struct Side {
     context: Context,

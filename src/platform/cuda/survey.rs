@@ -6,9 +6,10 @@ use cudarc::driver::sys::CUdevice;
 use serde_json::{Value, json};
 
 use super::driver::{self, call};
-use super::{code, multicast, topology, usable, vmm};
+use super::gpu::usable;
+use super::{code, multicast, topology, vmm};
 use crate::error::Result;
-use crate::platform::problem;
+use crate::platform::kind::problem;
 
 pub fn survey() -> Value {
     let (version, problem) = (driver::start().ok(), problem(usable()));

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUdevice, CUuuid};
 
 use super::driver::{self, call};
 use crate::error::{Result, ensure};
-use crate::platform::{Link, Uuid};
+use crate::platform::sharing::{Link, Uuid};
 
 pub fn uuid(device: CUdevice) -> Result<Uuid> {
     let mut uuid = CUuuid { bytes: [0; 16] };

@@ -9,11 +9,10 @@ use cudarc::driver::sys::CUdevice_attribute::{
 };
 use cudarc::driver::sys::{self, CUmemAllocationHandleType};
 
-use super::Gpu;
 use super::context::Context;
 use super::driver::{self, call};
 use crate::error::{Attempt, Result};
-use crate::platform::Memory;
+use crate::platform::sharing::Memory;
 
 pub const AS_DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -24,14 +23,21 @@ pub fn is_supported(device: sys::CUdevice) -> bool {
         .all(|which| driver::attribute(device, which).is_ok_and(|has| has != 0))
 }
 
-fn location(gpu: &Gpu) -> sys::CUmemLocation {
+/// A context, and its device.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub context: Context,
+    pub device: sys::CUdevice,
+}
+
+fn location(gpu: Place) -> sys::CUmemLocation {
     sys::CUmemLocation {
         type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
         id: gpu.device,
     }
 }
 
-fn properties(gpu: &Gpu) -> sys::CUmemAllocationProp {
+fn properties(gpu: Place) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         requestedHandleTypes: AS_DESCRIPTOR,
@@ -43,7 +49,7 @@ fn properties(gpu: &Gpu) -> sys::CUmemAllocationProp {
 }
 
 /// The size of the allocation that holds `bytes`.
-pub fn rounded(gpu: &Gpu, bytes: u64) -> Result<usize> {
+pub fn rounded(gpu: Place, bytes: u64) -> Result<usize> {
     let (mut unit, least) =
         (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     // SAFETY: the pointers are to locals.
@@ -58,7 +64,7 @@ pub struct Handle {
 }
 
 impl Handle {
-    pub fn allocate(gpu: &Gpu, bytes: u64) -> Result<Self> {
+    pub fn allocate(gpu: Place, bytes: u64) -> Result<Self> {
         let (_entered, mut raw) = (gpu.context.enter()?, 0);
         let size = rounded(gpu, bytes)?;
         // SAFETY: the pointers are to locals.
@@ -92,7 +98,7 @@ impl Handle {
     }
 
     /// The mapping holds a reference of its own. Granting `gpu` access is all the peer access it needs.
-    pub fn map(&self, gpu: &Gpu, bytes: u64) -> Result<Mapping> {
+    pub fn map(&self, gpu: Place, bytes: u64) -> Result<Mapping> {
         let _entered = gpu.context.enter()?;
         let (size, mut address) = (rounded(gpu, bytes)?, 0);
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use super::runtime::{self, call};
 use super::{api, code};
 use crate::error::{Result, ensure};
-use crate::platform::{Link, Uuid};
+use crate::platform::sharing::{Link, Uuid};
 
 pub struct Card {
     pub ordinal: i32,

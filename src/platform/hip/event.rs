@@ -8,7 +8,7 @@ use std::ptr;
 use super::api::{self, Opaque};
 use super::runtime::{self, call, enter};
 use crate::error::Result;
-use crate::platform::{Event, Stream, StreamState};
+use crate::platform::stream::{Event, Stream, StreamState};
 
 /// `hipStreamPerThread`, which means another stream on each thread.
 const PER_THREAD: Stream = Stream(2);
@@ -48,7 +48,7 @@ impl Event for HipEvent {
         unsafe { call!(hipEventRecord(self.raw as Opaque, stream.0 as Opaque)) }
     }
 
-    fn hold_back(&self, stream: Stream) -> Result<()> {
+    fn make_wait(&self, stream: Stream) -> Result<()> {
         let _entered = enter(self.device)?;
         // SAFETY: the event is ours, and the application vouches for its stream.
         unsafe { call!(hipStreamWaitEvent(stream.0 as Opaque, self.raw as Opaque, 0)) }

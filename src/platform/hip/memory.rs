@@ -11,19 +11,19 @@ use bytemuck::Zeroable;
 use super::api::{self, hipDeviceMallocFinegrained, hipDeviceMallocUncached};
 use super::runtime::{call, enter};
 use crate::error::{Error, Result, error};
-use crate::platform::facts::Facts;
-use crate::platform::{Memory, Ticket};
+use crate::platform::pointers::PointerInfo;
+use crate::platform::sharing::{IpcHandle, Memory};
 
 /// The best first.
 const COHERENT: [u32; 2] = [hipDeviceMallocUncached, hipDeviceMallocFinegrained];
 
-pub struct Held {
+pub struct Allocation {
     device: i32,
     address: u64,
     release: unsafe fn(*mut c_void) -> Result<()>,
 }
 
-impl Held {
+impl Allocation {
     fn new(
         device: i32,
         acquire: impl FnOnce(&mut *mut c_void) -> Result<()>,
@@ -62,8 +62,8 @@ impl Held {
         Ok(held)
     }
 
-    pub fn import(device: i32, ticket: &Ticket) -> Result<Self> {
-        let handle = api::hipIpcMemHandle_t { reserved: bytemuck::cast(*ticket) };
+    pub fn import(device: i32, ipc_handle: &IpcHandle) -> Result<Self> {
+        let handle = api::hipIpcMemHandle_t { reserved: bytemuck::cast(*ipc_handle) };
         let flags = api::hipIpcMemLazyEnablePeerAccess;
         Self::new(
             device,
@@ -76,7 +76,7 @@ impl Held {
     }
 }
 
-impl Memory for Held {
+impl Memory for Allocation {
     fn address(&self) -> u64 {
         self.address
     }
@@ -86,7 +86,7 @@ impl Memory for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: we own the address, and release it the way it came.
         let _ = enter(self.device).map(|_entered| unsafe { (self.release)(self.address as _) });
@@ -97,8 +97,8 @@ fn with_ipc_remedy(cause: Error) -> Error {
     error!(System, "{cause}; some kernel drivers need HSA_ENABLE_IPC_MODE_LEGACY=0")
 }
 
-/// The ticket of the allocation that starts at `address`.
-pub fn ticket(device: i32, address: u64) -> Result<Ticket> {
+/// The IPC handle of the allocation that starts at `address`.
+pub fn ipc_handle(device: i32, address: u64) -> Result<IpcHandle> {
     let (_entered, mut handle) = (enter(device)?, api::hipIpcMemHandle_t { reserved: [0; 64] });
     // SAFETY: the runtime checks the address, and the pointer is to a local.
     unsafe { call!(hipIpcGetMemHandle(&mut handle, address as _)) }.map_err(with_ipc_remedy)?;
@@ -127,12 +127,13 @@ pub fn is_coherent(address: u64) -> bool {
 }
 
 #[inline]
-pub fn facts(address: u64) -> Result<Facts> {
+pub fn pointer_info(address: u64) -> Result<PointerInfo> {
     let about = attributes(address)?;
     let is_known = about.r#type != api::hipMemoryTypeUnregistered;
     let (mut start, mut bytes) = (address as *mut c_void, 0);
     if is_known {
-        // SAFETY: likewise. `hipPointerGetAttribute` would cut the size to 32 bits. Memory that has
+        // SAFETY: the pointers are to locals.
+        // `hipPointerGetAttribute` would cut the size to 32 bits. Memory that has
         // no range counts as empty, so an array's last byte is then looked up too.
         let _ = unsafe { call!(hipMemGetAddressRange(&mut start, &mut bytes, address as _)) };
     }
@@ -144,5 +145,5 @@ pub fn facts(address: u64) -> Result<Facts> {
         unsafe { call!(hipPointerGetAttribute((&raw mut id).cast(), which, address as _)) }?;
     }
     let device = (about.r#type == api::hipMemoryTypeDevice).then_some(about.device);
-    Ok(Facts { is_known, device, start: start as u64, bytes: bytes as u64, id })
+    Ok(PointerInfo { is_known, device, start: start as u64, bytes: bytes as u64, id })
 }

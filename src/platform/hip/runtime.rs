@@ -1,7 +1,7 @@
 //! Finding the HIP runtime, and fallible calls into it.
 //!
 //! Unlike CUDA's driver, it is a library of which a machine may have several, and each copy in a
-//! process has streams and memory of its own. So r4d must use the very copy that its host does.
+//! process has streams and memory of its own. So r4d must use the very copy that its application does.
 
 use std::ffi::CStr;
 use std::path::PathBuf;
@@ -11,8 +11,8 @@ use once_cell::sync::OnceCell;
 
 use super::api::{self, Api};
 use crate::error::{Error, Result, ensure, error};
+use crate::platform::kind::NO_GPU;
 use crate::platform::loaded::libraries_named;
-use crate::platform::vendor::NO_GPU;
 
 pub const LIBRARY: &str = "libamdhip64";
 
@@ -33,12 +33,12 @@ pub(super) use call;
 pub struct Runtime {
     pub api: Api,
     pub path: PathBuf,
-    /// Whether r4d loaded it, for want of one from the host.
+    /// Whether r4d loaded it, for want of one from the application.
     is_ours: bool,
     _library: Library,
 }
 
-/// A failure is not remembered, since the host may yet load a runtime.
+/// A failure is not remembered, since the application may yet load a runtime.
 #[inline]
 pub fn get() -> Result<&'static Runtime> {
     static RUNTIME: OnceCell<Runtime> = OnceCell::new();
@@ -59,11 +59,12 @@ impl Runtime {
         // those start threads.
         let open =
             |path| unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NODELETE) }.ok();
-        let hosts = libraries_named(LIBRARY).into_iter().next();
-        let is_ours = hosts.is_none();
-        let library = hosts.map_or_else(|| installed().find_map(open), open).ok_or_else(|| {
-            error!(Unsupported, "there is no HIP runtime: {LIBRARY}.so.6 or .7 does not load")
-        })?;
+        let applications = libraries_named(LIBRARY).into_iter().next();
+        let is_ours = applications.is_none();
+        let library =
+            applications.map_or_else(|| installed().find_map(open), open).ok_or_else(|| {
+                error!(Unsupported, "there is no HIP runtime: {LIBRARY}.so.6 or .7 does not load")
+            })?;
         let path = libraries_named(LIBRARY).into_iter().next().unwrap_or(LIBRARY.into());
         let find = |name: &str| {
             // SAFETY: the address is not used here.
@@ -81,7 +82,7 @@ impl Runtime {
         if code == 0 {
             return Ok(());
         }
-        // SAFETY: it takes no arguments. It clears the code, which the host would otherwise find
+        // SAFETY: it takes no arguments. It clears the code, which the application would otherwise find
         // after its own next launch and take for that one's.
         unsafe { (self.api.hipGetLastError)() };
         if code == harmless { Ok(()) } else { Err(self.failure(name, code)) }
@@ -111,7 +112,7 @@ impl Runtime {
         others.iter().find(|path| **path != self.path).map_or(Ok(()), |other| {
             Err(error!(
                 Unsupported,
-                "r4d loaded {} before the host loaded {}; import torch, or load the host's HIP \
+                "r4d loaded {} before the application loaded {}; import torch, or load the application's HIP \
                  runtime, before the first call of r4d",
                 self.path.display(),
                 other.display()

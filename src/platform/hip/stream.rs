@@ -5,7 +5,7 @@ use std::ptr;
 use super::api::{self, Opaque};
 use super::runtime::{call, enter};
 use crate::error::Result;
-use crate::platform::{SideStream, Stream};
+use crate::platform::stream::{SideStream, Stream};
 
 pub struct Side {
     device: i32,
@@ -65,7 +65,7 @@ impl SideStream for Side {
 
     unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         let to = bytes.as_mut_ptr() as u64;
-        // SAFETY: likewise.
+        // SAFETY: the caller vouches for the source, and the target is `bytes`.
         unsafe { self.copy(to, address, bytes.len(), api::hipMemcpyDeviceToHost) }
     }
 }

@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::card::Card;
-use super::{code, runtime, usable};
-use crate::platform::{Link, problem};
+use super::gpu::usable;
+use super::{code, runtime};
+use crate::platform::kind::problem;
+use crate::platform::sharing::Link;
 
 pub fn survey() -> Value {
     let (cards, runtime) = (Card::all().unwrap_or_default(), runtime::get().ok());

@@ -1,5 +1,5 @@
 //! The generated headers are committed, so that users and nvcc need no cbindgen. This keeps them
-//! current: it compares them, or with `R4D_WRITE_HEADERS=1` rewrites them.
+//! current: it compares them, or with `R4D_WRITE_GENERATED=1` rewrites them.
 
 use std::{env, fs};
 
@@ -11,17 +11,17 @@ fn assert_current(path: &str, sources: &[&str], config: Config) {
     let bindings = sources.iter().fold(Builder::new().with_config(config), add).generate();
     bindings.expect("cbindgen reads the source").write(&mut generated);
     // Touching kernels/abi.h would compile every kernel again.
-    if env::var_os("R4D_WRITE_HEADERS").is_some() && fs::read(path).unwrap() != generated {
+    if env::var_os("R4D_WRITE_GENERATED").is_some() && fs::read(path).unwrap() != generated {
         fs::write(path, &generated).unwrap();
     }
-    assert!(fs::read(path).unwrap() == generated, "{path} is stale: run `make headers`");
+    assert!(fs::read(path).unwrap() == generated, "{path} is stale: run `make generated`");
 }
 
 #[test]
 fn the_public_header_is_current() {
     assert_current(
         "include/r4d.h",
-        &["src/ffi/mod.rs"],
+        &["src/ffi/mod.rs", "src/abi/arguments.rs"],
         Config::from_file("cbindgen.toml").unwrap(),
     );
 }
@@ -30,14 +30,16 @@ fn the_public_header_is_current() {
 fn the_kernels_header_is_current() {
     let mut config = Config {
         language: Language::Cxx,
-        header: Some("// Generated from src/platform/abi.rs by `make headers`.".into()),
+        header: Some("// Generated from src/abi by `make generated`.".into()),
         namespace: Some("r4d".into()),
         pragma_once: true,
         no_includes: true,
         sys_includes: vec!["stdint.h".into()],
         ..Config::default()
     };
-    config.export.include =
-        ["Launch", "Control", "Watch", "Fault", "Outcome", "Tally"].map(String::from).into();
-    assert_current("kernels/abi.h", &["src/platform/abi.rs", "src/dtype.rs"], config);
+    // No function mentions the structs, so cbindgen must be told of them.
+    const ROOTS: &str =
+        "Launch Control Counters LocalState StatusWords Fault BarrierResult PeerScratch";
+    config.export.include = ROOTS.split(' ').map(String::from).collect();
+    assert_current("kernels/abi.h", &["src/abi/mod.rs", "src/dtype.rs"], config);
 }

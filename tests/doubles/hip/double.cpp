@@ -16,8 +16,8 @@
 #include "abi.h"
 #include "machine.h"
 
-extern "C" const void* r4d_host_find(const char* symbol);
-extern "C" void r4d_host_run(const void* entry, const r4d::Launch* launch);
+extern "C" const void* r4d_cpu_find(const char* symbol);
+extern "C" void r4d_cpu_run(const void* entry, const r4d::Launch* launch);
 
 struct ihipModule_t {
   int device;
@@ -407,7 +407,7 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
   ENTER();
   REQUIRE(module->image.find(name + std::string(".kd")) != module->image.npos, hipErrorNotFound);
-  *function = new ihipModuleSymbol_t{module->device, r4d_host_find(name)};
+  *function = new ihipModuleSymbol_t{module->device, r4d_cpu_find(name)};
   return hipSuccess;
 }
 
@@ -442,7 +442,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
 
   const bool errs = has_quirk("wrong-sums") && launch.output;
   queue->enqueue([=] {
-    r4d_host_run(function->entry, &launch);
+    r4d_cpu_run(function->entry, &launch);
     if (errs) *reinterpret_cast<char*>(launch.output) ^= 1;
   });
   return hipSuccess;

@@ -1,0 +1,38 @@
+// A Lamport one-shot all-reduce with the RMSNorm epilogue. A block takes whole rows, and sends all
+// of them before it waits for any. On the wire: (W - 1) * bytes from each rank, in one trip.
+#include "core/instances.h"
+#include "epilogue/rmsnorm.h"
+#include "sync/lamport.h"
+
+namespace r4d {
+
+template <u32 kWorld, class Type>
+R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
+  const r4d_rmsnorm& call = launch.tail.rmsnorm;
+  const u32 rows = call.rows, packs = u32(call.cols) / 8;
+  const auto input = [&](u32 i) { return RowArray<kWorld>::load(call.inp, i); };
+
+  pdl_wait();
+  // This load and the round's are in flight together: one memory latency before the first send.
+  Pack mine = thread() < packs ? input(block() * packs + thread()) : Pack{};
+  Round<kWorld> round(launch);
+  Lamport<kWorld> lamport(round);
+  R4D_ROLLED
+  for (u32 row = block(); row < rows; row += blocks()) {
+    R4D_ROLLED
+    for (u32 k = thread(); k < packs; k += threads()) {
+      if (row != block() || k != thread()) mine = input(row * packs + k);
+      lamport.send_to_all(row * packs + k, mine);
+    }
+  }
+  round.check_start();
+
+  const auto sum_of = [&](u32 i) { return lamport.template reduce<Sum<Type>>(i, input(i)); };
+  R4D_ROLLED
+  for (u32 row = block(); row < rows; row += blocks()) rmsnorm_row<kWorld, Type>(call, row, sum_of);
+  round.finish();
+}
+
+}  // namespace r4d
+
+R4D_HALF_KERNEL(allreduce_rmsnorm_lamport)

@@ -1,0 +1,289 @@
+//! What Rust and the kernels both read. cbindgen turns this module into `kernels/abi.h`.
+
+mod arguments;
+
+use std::mem::offset_of;
+
+pub use arguments::{r4d_markov, r4d_rmsnorm, r4d_sampling};
+use bytemuck::{Pod, Zeroable};
+
+use crate::dtype::{Dtype, Reduce};
+
+/// The most ranks in a group.
+pub const MAX_RANKS: usize = 16;
+/// The most peers that a rank has.
+pub const MAX_PEERS: usize = MAX_RANKS - 1;
+/// The most blocks in a launch, and the most channels in a message.
+pub const MAX_BLOCKS: usize = 128;
+/// The most threads in a block.
+pub const MAX_THREADS: u32 = 1024;
+/// Kernels move data in packs, which are vectors of this many bytes.
+pub const PACK_BYTES: u64 = 16;
+/// A Lamport buffer has one escape byte for this many payload bytes.
+pub const BYTES_PER_ESCAPE: u64 = 8;
+/// A call header is the call's signature, above this many low bits of the call number.
+pub const HEADER_CALL_BITS: u32 = 12;
+/// How many outboxes `Launch::outboxes` holds.
+pub const NEAR_OUTBOXES: usize = 7;
+/// The size of `Tail`, in 8-byte words.
+pub const TAIL_WORDS: usize = 104;
+/// The most packs that a channel of the compressed all-reduce takes in a step.
+pub const WHT6_TILE_PACKS: u32 = 1024;
+/// The longest row that can be normalised, in packs.
+pub const NORM_ROW_PACKS: u32 = 2048;
+/// The sampler keeps this many tokens of each row.
+pub const CANDIDATES: usize = 32;
+/// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
+pub const SAMPLE_ROW_PACKS: u32 = 17;
+
+/// In `Launch::options`: each channel begins with an exchange of registered addresses.
+pub const EXCHANGES_ADDRESSES: u32 = 1;
+/// In `Launch::options`: the transport allows a rank to discard scratch from its cache.
+pub const MAY_DISCARD: u32 = 2;
+
+/// A wait reached its deadline.
+pub const FAULT_TIMEOUT: u8 = 1;
+/// A peer made another call.
+pub const FAULT_MISMATCH: u8 = 2;
+/// The application aborted.
+pub const FAULT_ABORTED: u8 = 3;
+/// A peer's wait for this rank reached its deadline.
+pub const FAULT_LEFT_BEHIND: u8 = 4;
+/// A launch began before this rank's last one had ended.
+pub const FAULT_OVERLAP: u8 = 5;
+/// A peer left the group before it had done its part in the call.
+pub const FAULT_DEPARTED: u8 = 6;
+/// The process was interrupted during a wait, as by Ctrl-C.
+pub const FAULT_INTERRUPTED: u8 = 7;
+
+/// What an interrupt adds to `StatusWords::events`. The bits below it stand for the ranks.
+pub const ONE_INTERRUPT: u32 = 1 << MAX_RANKS;
+
+/// Why a group stopped working. It travels as one 8-byte word, which is zero while all is well.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Fault {
+    pub kind: u8,
+    /// The `Launch::kernel` that was running.
+    pub kernel: u8,
+    /// The rank that was waited for.
+    pub awaited: u8,
+    /// 0 if this rank found the fault, or else one more than the rank that found it.
+    pub relayed_from: u8,
+    pub call: u32,
+}
+
+/// Pinned host memory that kernels reach, so the host needs no synchronisation to use it.
+#[repr(C)]
+pub struct StatusWords {
+    /// A `Fault`, written by kernels.
+    pub fault: u64,
+    /// Written by the host. Any value but zero ends every wait.
+    pub abort: u64,
+    /// Written by the host.
+    pub timeout_ns: u64,
+    /// A `BarrierResult`, written by the barrier kernel.
+    pub barrier_result: u64,
+    /// Written by the host: a bit for each rank that has left the group, and above those bits, a count
+    /// of the interrupts.
+    pub events: u64,
+    /// Written by the host before `events`: a bit for each rank that left by closing.
+    pub closed: u64,
+}
+
+/// What a rank gives the barrier kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BarrierArguments {
+    /// Whether this rank's host waits for the `BarrierResult`.
+    pub awaits_result: u32,
+    /// Whether this rank wants the others to stop.
+    pub requests_stop: u32,
+    /// These must be equal on all ranks.
+    pub words: [u64; 5],
+}
+
+/// What the barrier kernel found. Ranks are counted from 1 here, and 0 means none.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct BarrierResult {
+    /// Whether every rank has `awaits_result`.
+    pub all_await: u16,
+    pub stopping_rank: u16,
+    pub differing_rank: u16,
+    /// The index of a word in which `differing_rank` differs.
+    pub word: u16,
+}
+
+/// Where one peer signals one channel of this rank. It is all zero between launches.
+#[repr(C)]
+pub struct ChannelFlag {
+    /// How many barriers the peer has entered.
+    pub step: u64,
+    /// The peer's `PeerScratch::registered` for this rank, with 1 in place of 0.
+    pub input: u64,
+    pub output: u64,
+    pub padding: u64,
+}
+
+/// The words that peers write to a rank. The rank's Lamport buffers follow this struct.
+#[repr(C)]
+pub struct Control {
+    /// A `Fault` that any rank has reported, this one included. Every launch loads it first.
+    pub abort_flag: u64,
+    /// Keeps the word that every launch loads apart from those that every launch writes.
+    pub padding: [u64; 15],
+    /// The call headers, by parity and then by peer index.
+    pub headers: [[u64; MAX_RANKS]; 2],
+    /// By parity, then peer index, then channel.
+    pub flags: [[[ChannelFlag; MAX_BLOCKS]; MAX_RANKS]; 2],
+}
+
+/// Counters that only their own rank touches, in every launch. In the bare API, they lie in the
+/// application's `seq` array.
+#[repr(C)]
+pub struct Counters {
+    /// For each block, a copy of the number of calls so far.
+    pub calls: [u32; MAX_BLOCKS],
+    /// How many blocks of the current launch have yet to end.
+    pub unfinished: u32,
+}
+
+/// Where the sampler's blocks leave their candidates for the last block of each row.
+#[repr(C)]
+pub struct SamplerState {
+    /// By row, how many tiles have finished. It is all zero between launches.
+    pub finished: [u32; MAX_BLOCKS],
+    /// By block.
+    pub candidates: [[u64; CANDIDATES]; MAX_BLOCKS],
+}
+
+/// The rest of what only its own rank touches. Kernels use atomics on it and on `Counters`, so both
+/// lie in the rank's own device memory, whatever the transport.
+#[repr(C)]
+pub struct LocalState {
+    /// This rank's sticky `Fault`.
+    pub fault: u64,
+    pub padding: [u64; 15],
+    pub sampler: SamplerState,
+}
+
+/// Where this rank writes its call header and its Lamport payload at one peer, in calls of even
+/// number.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Outbox {
+    pub lamport_buffer: u64,
+    /// A word of `Control::headers`.
+    pub header: u64,
+}
+
+/// A rank's two arrays at one peer's addresses. An array that the peer may not touch is 0.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct ArrayAddresses {
+    pub input: u64,
+    pub output: u64,
+}
+
+/// What the flag protocol needs to know of one peer, besides its `Outbox`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct PeerScratch {
+    /// The scratch in which the peer receives from this rank, in calls of even number.
+    pub scratch: u64,
+    /// This rank's arrays, at the peer's addresses.
+    pub registered: ArrayAddresses,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SamplerArguments {
+    /// Its `markov` points to host memory, so kernels only compare that with null.
+    pub call: r4d_sampling,
+    pub markov: r4d_markov,
+}
+
+/// The end of a `Launch`. It begins with the op's own arguments, if the op has any. Arrays with an
+/// element for each peer follow those, at `Launch::peer_scratch_at` and `Launch::outboxes_at`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub union Tail {
+    pub words: [u64; TAIL_WORDS],
+    pub barrier: BarrierArguments,
+    pub rmsnorm: r4d_rmsnorm,
+    pub sampler: SamplerArguments,
+}
+
+/// The one argument of every kernel.
+///
+/// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
+/// Lamport call needs comes first. Each 200 bytes that the driver copies cost the host as much, so
+/// the tail is packed, and the driver gets only the part that is used.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub input: u64,
+    pub output: u64,
+    /// The length of the message; if the op has a shard for each rank, of one shard.
+    pub bytes: u64,
+    /// Bytes from one shard to the next.
+    pub stride: u64,
+    /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
+    pub signature: u64,
+    /// This rank's `Counters`.
+    pub counters: u64,
+    /// This rank's `Control`.
+    pub control: u64,
+    pub rank: u16,
+    pub dtype: Dtype,
+    pub reduce: Reduce,
+    /// Payload bytes in one Lamport buffer.
+    pub lamport_bytes: u32,
+    /// By peer index, if there are few enough peers.
+    pub outboxes: [Outbox; NEAR_OUTBOXES],
+    pub world: u32,
+    /// Packs that a channel sends to each peer in one step.
+    pub tile_packs: u32,
+    /// How many channels share the message. A block works through whole channels.
+    pub channels: u32,
+    /// `EXCHANGES_ADDRESSES` and `MAY_DISCARD`.
+    pub options: u32,
+    /// The offset in this struct of every peer's `Outbox`: that of `outboxes`, or one in the tail.
+    pub outboxes_at: u16,
+    /// The offset in this struct of every peer's `PeerScratch`. Only flag kernels get those.
+    pub peer_scratch_at: u16,
+    /// The kernel's number, for fault reports.
+    pub kernel: u8,
+    pub root: u8,
+    /// This rank's scratch: two buffers for each peer index.
+    pub scratch: u64,
+    /// Bytes in one scratch buffer.
+    pub scratch_bytes: u64,
+    /// This rank's `StatusWords`.
+    pub status: u64,
+    /// This rank's `LocalState`.
+    pub local_state: u64,
+    /// `control` as a multicast address, or 0 if there is none.
+    pub multicast: u64,
+    pub tail: Tail,
+}
+
+// Every packed field has room for all its values.
+const _: () = {
+    // Each of these is written with one store, which no link splits.
+    assert!(size_of::<Fault>() == 8 && size_of::<BarrierResult>() == 8);
+    // `Fault::relayed_from` is the largest field that holds a rank.
+    assert!(MAX_RANKS <= u8::MAX as usize);
+    // Kernels read 32 bits of `StatusWords::events`, and compare 4 bits of its interrupt count.
+    assert!(MAX_RANKS + 4 <= 32);
+    assert!(size_of::<BarrierArguments>().is_multiple_of(PACK_BYTES as usize));
+    assert!(SAMPLE_ROW_PACKS as u64 * PACK_BYTES == 8 * CANDIDATES as u64 + 16);
+    // Lamport buffers follow a `Control`, and headers are loaded two at a time.
+    assert!(size_of::<Control>().is_multiple_of(128));
+    assert!(offset_of!(Control, headers).is_multiple_of(PACK_BYTES as usize));
+    assert!(size_of::<Launch>() <= u16::MAX as usize);
+    assert!(size_of::<Tail>() == 8 * TAIL_WORDS);
+    // The fields after the outboxes fill one line of NVIDIA's constant cache.
+    assert!(offset_of!(Launch, tail) - offset_of!(Launch, world) == 64);
+};

@@ -1,0 +1,114 @@
+//! The one launcher: it cuts a call into pieces, plans each piece, and launches it.
+
+use super::code::Code;
+use super::group::{Group, MAX_ARGUMENT_BYTES};
+use super::plan::{self, Protocol, Work};
+use super::signature::signature;
+use crate::abi::{ArrayAddresses, EXCHANGES_ADDRESSES, Launch, MAX_RANKS, MAY_DISCARD};
+use crate::dtype::{Dtype, Reduce};
+use crate::error::Result;
+use crate::platform::Stream;
+
+/// How long a message is, and so where the launcher may cut it.
+#[derive(Clone, Copy)]
+pub enum Extent {
+    /// `Launch::bytes` of the whole message.
+    Bytes(u64),
+    /// At least one row of `cols` elements. A Lamport kernel sends `row_bytes` for each row.
+    Rows { rows: u64, cols: u64, row_bytes: u64 },
+}
+
+/// An op's own arguments, once they have been checked.
+pub trait Arguments {
+    /// How many bytes at the start of `Launch::tail` `write` fills.
+    const TAIL_BYTES: usize = 0;
+
+    fn extent(&self) -> Extent;
+
+    /// The `signature::digest` of whatever else must be equal on all ranks.
+    fn digest(&self) -> u64 {
+        0
+    }
+
+    /// Whether the arrays suit an instance for a fixed rank count. See `kernels/core/arrays.h`.
+    fn is_aligned(&self) -> bool {
+        false
+    }
+
+    /// This rank's registered arrays at each rank's addresses. It is `None` on all ranks or on none.
+    fn registered(&self) -> Option<&[ArrayAddresses; MAX_RANKS]> {
+        None
+    }
+
+    /// Describes one piece to the kernel: `count` bytes or rows, from number `first` on.
+    fn write(&self, first: u64, count: u64, launch: &mut Launch);
+}
+
+pub const NOTHING_REGISTERED: &[ArrayAddresses; MAX_RANKS] =
+    &[ArrayAddresses { input: 0, output: 0 }; MAX_RANKS];
+
+impl Group<'_> {
+    /// Launches a kernel, unless the group has failed. A Lamport message that is longer than a
+    /// Lamport buffer takes several launches.
+    ///
+    /// # Safety
+    /// The arguments are those that the kernel reads. Their arrays and the group's memory have the
+    /// sizes given, and outlive the kernel. A Lamport buffer holds at least one row.
+    #[inline]
+    pub unsafe fn launch<A: Arguments>(
+        &self,
+        code: &Code,
+        (dtype, reduce): (Dtype, Reduce),
+        arguments: &A,
+        stream: Stream,
+    ) -> Result<()> {
+        const { assert!(A::TAIL_BYTES <= MAX_ARGUMENT_BYTES && A::TAIL_BYTES.is_multiple_of(8)) };
+        self.status.check()?;
+        let (&Code { source, protocol, shots, .. }, limits) = (code, self.limits());
+        // A unit is a byte or a row.
+        let (units, unit_bytes, piece, cols) = match arguments.extent() {
+            Extent::Bytes(bytes) => {
+                let world = self.world().into();
+                (bytes, 1, plan::bytes_per_launch(protocol, shots, world, self.lamport_bytes), None)
+            }
+            Extent::Rows { rows, cols, row_bytes } => {
+                (rows, row_bytes, plan::rows_per_launch(row_bytes, self.lamport_bytes), Some(cols))
+            }
+        };
+        let (name, bytes) = (source.name, units * unit_bytes);
+        log::debug!("rank {}: {name} on {bytes} bytes of {}", self.rank, dtype.name());
+
+        // SAFETY: every field is a number, a raw pointer, or an enum that has the value 0.
+        let mut launch: Launch = unsafe { std::mem::zeroed() };
+        (launch.kernel, launch.dtype, launch.reduce) = (source.number, dtype, reduce);
+        let registered = arguments.registered();
+        launch.options = registered.map_or(0, |_| EXCHANGES_ADDRESSES)
+            | if self.abilities.discard { MAY_DISCARD } else { 0 };
+        let is_flag = protocol == Protocol::Flag;
+        let registered = is_flag.then_some(registered.unwrap_or(NOTHING_REGISTERED));
+        let used = self.describe(&mut launch, A::TAIL_BYTES, registered);
+        let used = if self.trims_argument { used } else { size_of::<Launch>() };
+        // The CPU moves tiles in long runs, which only the instances for any rank count do.
+        let may_be_fixed = arguments.is_aligned() && !(limits.is_cpu && is_flag);
+
+        let (digest, mut first) = (arguments.digest(), 0);
+        while first < units.max(1) {
+            let (remaining, count) = (units - first, piece.min(units - first));
+            arguments.write(first, count, &mut launch);
+            launch.bytes = count * unit_bytes;
+            launch.signature =
+                signature(source, dtype, reduce, digest ^ remaining, self.scratch_bytes);
+            let (rows, cols) = cols.map_or((0, 0), |cols| (count as u32, cols));
+            let work = Work { protocol, shots, bytes: launch.bytes, rows, cols };
+            let plan = (code.plan)(&limits, &work);
+            (launch.channels, launch.tile_packs) = (plan.channels, plan.tile_packs);
+            let fixed_world = (may_be_fixed && !plan.has_loops()).then_some(self.world());
+            let function = self.program.instance(source, dtype, reduce, fixed_world)?;
+            // SAFETY: the plan fits the group's buffers, and the caller vouches for the rest.
+            unsafe { self.program.device().launch(function, plan.grid, &launch, used, stream) }?;
+            first = first.saturating_add(piece);
+        }
+        // On the CPU the kernels have run by now.
+        self.status.check()
+    }
+}

@@ -1,0 +1,120 @@
+//! From a message to a grid. Everything here is a pure function, and `src/ops/properties.rs` tests it
+//! for every kernel.
+//!
+//! Ranks must agree on the channels and tiles without talking. So those follow only from what is the
+//! same on all ranks, and only the grid may depend on `Limits::resident_blocks`.
+
+mod shapes;
+mod shared_gpu;
+mod tiles;
+
+pub use shapes::{Limits, Plan, Planner, Protocol, Shots, Work};
+use tiles::{CPU_STEP_PACKS, NOMINAL_SMS, STEP_PACKS, tiled};
+
+use crate::abi::{MAX_BLOCKS, MAX_THREADS, PACK_BYTES};
+use crate::platform::BLOCK_THREADS;
+
+/// Scratch buffers larger than this go unused.
+pub fn useful_scratch_bytes(is_cpu: bool) -> u64 {
+    let step = if is_cpu { CPU_STEP_PACKS } else { NOMINAL_SMS * STEP_PACKS };
+    2 * step * PACK_BYTES
+}
+
+/// The most bytes that one launch takes of a message, or of a shard if the op has shards.
+pub fn bytes_per_launch(protocol: Protocol, shots: Shots, world: u64, lamport_bytes: u64) -> u64 {
+    match (protocol, shots) {
+        (Protocol::Lamport, Shots::One) => lamport_bytes,
+        // A Lamport buffer holds one rank's part of the input, and then that part's sums.
+        (Protocol::Lamport, Shots::Two) => lamport_bytes / 2 * world,
+        (Protocol::Flag, _) => u64::MAX,
+    }
+}
+
+/// The most rows that one Lamport launch takes, if it sends `row_bytes` for each.
+pub fn rows_per_launch(row_bytes: u64, lamport_bytes: u64) -> u64 {
+    (lamport_bytes / row_bytes).min(MAX_BLOCKS as u64)
+}
+
+/// The usual plan, for a kernel in which every rank sends to every peer.
+pub fn by_bytes(limits: &Limits, work: &Work) -> Plan {
+    by_bytes_from(limits, work, limits.ranks_per_gpu - 1)
+}
+
+/// For a kernel in which only the root sends.
+pub fn from_root(limits: &Limits, work: &Work) -> Plan {
+    by_bytes_from(limits, work, 1)
+}
+
+/// For a flag one-shot that holds a tile in shared memory, where at most `tile_packs` fit.
+pub fn small_tiles(limits: &Limits, work: &Work, tile_packs: u32) -> Plan {
+    let packs = work.packs_per_peer(limits);
+    let plan = tiled(limits, packs, Shots::One, tile_packs.into(), max_channels(limits));
+    resident(limits, plan)
+}
+
+/// A block for each row of 16-bit values, and as far as possible a thread for each pack.
+pub fn block_per_row(limits: &Limits, work: &Work) -> Plan {
+    let packs = (work.cols / 8) as u32;
+    let threads = packs.div_ceil(packs.div_ceil(MAX_THREADS)).next_multiple_of(32);
+    resident(limits, Plan::new(work.rows.into(), threads.into(), 0, 0))
+}
+
+/// Several blocks share each row, and only the last of them to finish waits for the peers.
+/// `Plan::channels` is the number of blocks in a row, on which the ranks need not agree.
+pub fn blocks_per_row(limits: &Limits, work: &Work) -> Plan {
+    let (rows, most) = (work.rows, shared_gpu::resident_blocks(limits, BLOCK_THREADS));
+    let rows_at_once = rows.min(shared_gpu::waiting_blocks(limits, BLOCK_THREADS));
+    let tiles = work.cols.div_ceil(BLOCK_THREADS.into()).min((most / rows).into()).max(1) as u32;
+    let tiles = if rows_at_once < rows { 1 } else { tiles };
+    Plan::new(most.min(rows_at_once * tiles).into(), BLOCK_THREADS.into(), tiles.into(), 0)
+}
+
+fn by_bytes_from(limits: &Limits, work: &Work, senders_on_gpu: u32) -> Plan {
+    let packs = work.packs_per_peer(limits);
+    if limits.is_cpu {
+        return on_cpu(limits, work, packs);
+    }
+    let plan = match work.protocol {
+        Protocol::Lamport => lamport(limits, packs),
+        Protocol::Flag => shared_gpu::flag_plan(limits, packs, work.shots, senders_on_gpu)
+            .unwrap_or_else(|| {
+                let tile = STEP_PACKS / work.shots.count();
+                tiled(limits, packs, work.shots, tile, max_channels(limits))
+            }),
+    };
+    resident(limits, plan)
+}
+
+/// Blocks wait for their peers' blocks, so a grid must fit on the GPU all at once.
+fn resident(limits: &Limits, mut plan: Plan) -> Plan {
+    plan.grid.blocks = plan.grid.blocks.min(shared_gpu::waiting_blocks(limits, plan.grid.threads));
+    plan
+}
+
+/// With more ranks, each channel has more to send, and so fewer channels fill the link.
+fn max_channels(limits: &Limits) -> u64 {
+    (2 * NOMINAL_SMS / u64::from(limits.world).max(2)).min(shared_gpu::max_channels(limits))
+}
+
+/// One thread for each pack. Small blocks come first: they start sooner, and use more load units.
+fn lamport(limits: &Limits, packs: u64) -> Plan {
+    // More polling blocks than this only delay the writes that they poll for.
+    let most = (NOMINAL_SMS / 2).min(shared_gpu::sms_per_rank(limits));
+    let threads = packs.div_ceil(most).clamp(128, MAX_THREADS.into()).next_multiple_of(32);
+    // A single block gets an extra warp with no payload, whose threads send the call headers.
+    let threads = if packs <= threads { packs.next_multiple_of(32) + 32 } else { threads };
+    Plan::new(packs.div_ceil(threads).min(most), threads, 0, packs)
+}
+
+/// The CPU has one thread, and so one channel. There, even the divisions in `tiled` would show in
+/// the time. A scratch buffer has at least 512 bytes, since shorter messages use the Lamport protocol.
+fn on_cpu(limits: &Limits, work: &Work, packs: u64) -> Plan {
+    let step = (limits.scratch_bytes / PACK_BYTES / 2).min(CPU_STEP_PACKS);
+    match (work.protocol, work.shots) {
+        (Protocol::Lamport, _) => Plan::new(1, 1, 0, packs),
+        (Protocol::Flag, Shots::One) => Plan::new(1, 1, 1, step / 8 * 8),
+        (Protocol::Flag, Shots::Two) => {
+            Plan::new(1, 1, 1, packs.next_multiple_of(8).min(step / 16 * 8))
+        }
+    }
+}

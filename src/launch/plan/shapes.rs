@@ -1,0 +1,81 @@
+//! What goes into a plan, and what comes out.
+
+use crate::abi::PACK_BYTES;
+use crate::platform::Grid;
+
+/// How a kernel's payload travels. `kernels/sync/` has a file for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Lamport,
+    Flag,
+}
+
+/// How many trips over the link each element makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shots {
+    One = 1,
+    /// A reduce-scatter and then an all-gather: each rank sums one part of the message.
+    Two = 2,
+}
+
+impl Shots {
+    pub fn count(self) -> u64 {
+        self as u64
+    }
+}
+
+/// What a plan must fit in.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub is_cpu: bool,
+    pub world: u32,
+    /// The most ranks that may be on one device.
+    pub ranks_per_gpu: u32,
+    pub scratch_bytes: u64,
+    /// `Device::resident_blocks`. It is the one field that may differ among the ranks.
+    pub resident_blocks: u32,
+}
+
+/// What one launch is to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub protocol: Protocol,
+    pub shots: Shots,
+    /// `Launch::bytes`.
+    pub bytes: u64,
+    /// The shape of the input, if the op works on rows; otherwise 0.
+    pub rows: u32,
+    pub cols: u64,
+}
+
+impl Work {
+    /// How many packs go to each peer in one trip.
+    pub fn packs_per_peer(&self, limits: &Limits) -> u64 {
+        let packs = self.bytes.div_ceil(PACK_BYTES).max(1);
+        if self.shots == Shots::Two { packs.div_ceil(limits.world.into()) } else { packs }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub grid: Grid,
+    /// `Launch::channels`.
+    pub channels: u32,
+    /// `Launch::tile_packs`. In a Lamport kernel, the packs that go to each peer.
+    pub tile_packs: u32,
+}
+
+pub type Planner = fn(&Limits, &Work) -> Plan;
+
+impl Plan {
+    pub(super) fn new(blocks: u64, threads: u64, channels: u64, tile_packs: u64) -> Self {
+        let grid = Grid { blocks: blocks as u32, threads: threads as u32 };
+        Self { grid, channels: channels as u32, tile_packs: tile_packs as u32 }
+    }
+
+    /// Whether a Lamport message has more packs than a GPU's grid has threads.
+    pub fn has_loops(&self) -> bool {
+        let Grid { blocks, threads } = self.grid;
+        self.channels == 0 && threads > 1 && self.tile_packs > blocks * threads
+    }
+}

@@ -1,0 +1,214 @@
+//! All-reduce, residual and RMSNorm in one launch. `r4d_rmsnorm` has the formula.
+
+use super::constraint::{self as needs, Constraint};
+use super::op::Op;
+use super::query::Query;
+use super::self_test::SelfTest;
+use super::spec::{BareEntry, Kernel, KernelSpec, OpSpec};
+use super::{allreduce, barrier};
+use crate::abi::{Launch, NORM_ROW_PACKS, PACK_BYTES, r4d_rmsnorm};
+use crate::dtype::Dtype;
+use crate::error::{Result, ensure};
+use crate::launch::plan::{self, Protocol, Shots};
+use crate::launch::{Arguments, Array, Code, Extent, Group, digest, sources};
+use crate::platform::{Device, Stream};
+
+const SHAPE: &str = "[rows, cols] -> [rows, cols]";
+
+pub static SPEC: OpSpec = OpSpec {
+    op: Op::AllreduceRmsnorm,
+    name: "allreduce_rmsnorm",
+    shape: SHAPE,
+    arrays: None,
+    reduces: true,
+    must_match: "op, shape, dtype, eps and form must be the same on all ranks",
+    constraints: &[
+        needs::COMM,
+        needs::ANY_WORLD,
+        needs::HALF_DTYPE,
+        needs::SUM,
+        needs::LENGTH,
+        COLS,
+    ],
+    fallback: |n, w| allreduce::two_shot(n, w).then_epilogue(n),
+    self_test,
+    kernels: &[KernelSpec::new(
+        Code::new(&sources::ALLREDUCE_RMSNORM_LAMPORT, Protocol::Lamport, Shots::One)
+            .planned_by(plan::block_per_row),
+        "the exact sum, residual and RMSNorm, plain or as fp8",
+        allreduce::one_shot,
+    )
+    .with_own_symbol()],
+    bare_entries: &[BareEntry {
+        name: c"ar_oneshot_2rank_exact_nq",
+        shape: SHAPE,
+        computes: "x0 + x1, residual and RMSNorm, as fp8",
+        constraints: &[
+            Constraint::new("comm=0", |query| !query.comm, needs::api_of),
+            needs::TWO_RANKS,
+            Constraint::on_dtype("dtype bf16", |query| query.dtype == Dtype::Bf16),
+            needs::SUM,
+            COLS,
+            Constraint::new("up to 512 rows", has_few_rows, needs::rows_of),
+        ],
+    }],
+};
+
+pub const MAX_BARE_ROWS: u64 = 512;
+const MAX_COLS: u64 = NORM_ROW_PACKS as u64 * 8;
+const _: () = assert!(MAX_COLS == 16384, "the text of `COLS` spells it out");
+const COLS: Constraint = Constraint::new(
+    "cols a multiple of 8, up to 16384",
+    |query| match query.cols {
+        Some(cols) => can_normalise(cols),
+        None => query.numel.is_none_or(|numel| numel.is_multiple_of(8)),
+    },
+    needs::rows_of,
+);
+
+fn can_normalise(cols: u64) -> bool {
+    (8..=MAX_COLS).contains(&cols) && cols.is_multiple_of(8)
+}
+
+fn has_few_rows(query: &Query) -> bool {
+    let cols = query.cols.unwrap_or(MAX_COLS);
+    query.numel.is_none_or(|numel| numel <= cols.saturating_mul(MAX_BARE_ROWS))
+}
+
+/// A call that has been checked.
+pub struct Checked {
+    call: r4d_rmsnorm,
+    pub dtype: Dtype,
+    /// The three inputs, and then the three outputs. An absent array is empty.
+    pub arrays: [Array; 6],
+}
+
+pub fn check(call: &r4d_rmsnorm, device: &dyn Device, stream: Stream) -> Result<Checked> {
+    let (&r4d_rmsnorm { rows, cols, eps, .. }, dtype) = (call, Dtype::try_from(call.dtype)?);
+    ensure!(
+        Dtype::HALF.contains(&dtype),
+        Unsupported,
+        "the norm takes bf16 or fp16, not {}",
+        dtype.name()
+    );
+    ensure!(
+        can_normalise(cols),
+        Unsupported,
+        "cols is {cols}; it must be a multiple of 8, from 8 to {MAX_COLS}"
+    );
+    ensure!(
+        eps >= 0.0 && (eps as f32).is_finite(),
+        InvalidArgument,
+        "eps is {eps}; it must be finite, and not below zero"
+    );
+    let numel = rows.saturating_mul(cols);
+    let array =
+        |name, address, numel, dtype| Array::checked(device, name, address, numel, dtype, stream);
+    let optional = |name, address, numel, dtype| {
+        array(name, address, if address == 0 { 0 } else { numel }, dtype)
+    };
+    let out_dtype = if call.scale_out.is_null() { dtype } else { Dtype::U8 };
+    let arrays = [
+        array("inp", call.inp as u64, numel, dtype)?,
+        optional("residual", call.residual as u64, numel, dtype)?,
+        array("weight", call.weight as u64, cols, dtype)?,
+        array("out", call.out as u64, numel, out_dtype)?,
+        optional("residual_out", call.residual_out as u64, numel, dtype)?,
+        optional("scale_out", call.scale_out as u64, rows, Dtype::Fp32)?,
+    ];
+    for (written, output) in arrays.iter().enumerate().skip(3) {
+        for (read, other) in arrays[..written].iter().enumerate() {
+            let is_in_place =
+                read < 2 && (other.address, other.bytes) == (output.address, output.bytes);
+            if !is_in_place {
+                output.check_apart(other)?;
+            }
+        }
+    }
+    Ok(Checked { call: *call, dtype, arrays })
+}
+
+impl Checked {
+    /// # Safety
+    /// The arrays outlive the kernel, and a Lamport buffer of the group holds a row.
+    pub unsafe fn launch(&self, group: &Group, kernel: Kernel, stream: Stream) -> Result<()> {
+        assert!(kernel.op.op == Op::AllreduceRmsnorm);
+        // SAFETY: this op's kernels read these arguments, and the caller vouches for the rest.
+        unsafe { barrier::launch_rows(group, kernel, self.dtype, self, stream) }
+    }
+}
+
+impl Arguments for Checked {
+    const TAIL_BYTES: usize = size_of::<r4d_rmsnorm>();
+
+    fn extent(&self) -> Extent {
+        let r4d_rmsnorm { rows, cols, .. } = self.call;
+        Extent::Rows { rows, cols, row_bytes: 2 * cols }
+    }
+
+    fn digest(&self) -> u64 {
+        let (call, is_fp8) = (&self.call, !self.call.scale_out.is_null());
+        let eps = (call.eps as f32).to_bits();
+        digest(&[call.cols, eps.into(), (call.unit_offset != 0).into(), is_fp8.into()])
+    }
+
+    /// The scales are stored one at a time, so their alignment does not matter.
+    fn is_aligned(&self) -> bool {
+        self.arrays[..5].iter().all(|array| array.address.is_multiple_of(PACK_BYTES))
+    }
+
+    fn write(&self, first: u64, rows: u64, launch: &mut Launch) {
+        let call = self.call;
+        let skip =
+            |is_null: bool, row_bytes: u64| if is_null { 0 } else { (first * row_bytes) as usize };
+        let (wide, out) =
+            (2 * call.cols, if call.scale_out.is_null() { 2 * call.cols } else { call.cols });
+        launch.tail.rmsnorm = r4d_rmsnorm {
+            rows,
+            inp: call.inp.wrapping_byte_add(skip(false, wide)),
+            residual: call.residual.wrapping_byte_add(skip(call.residual.is_null(), wide)),
+            out: call.out.wrapping_byte_add(skip(false, out)),
+            residual_out: call
+                .residual_out
+                .wrapping_byte_add(skip(call.residual_out.is_null(), wide)),
+            scale_out: call.scale_out.wrapping_byte_add(skip(call.scale_out.is_null(), 4)),
+            ..call
+        };
+    }
+}
+
+/// The residual makes every value 4 or -4. The norm then leaves only the signs and the weights, and no
+/// step has to round.
+fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
+    const COLS: usize = 328;
+    /// 64, 128 and so on to 448.
+    const FP8: [u8; 7] = [0x68, 0x70, 0x74, 0x78, 0x7a, 0x7c, 0x7e];
+    let (dtype, all) = (Dtype::Bf16, || 0..2 * COLS);
+    let (me, world) = (test.group.rank as usize, test.group.world() as usize);
+    let value = |i: usize| if i.is_multiple_of(3) { -4 } else { 4 };
+    let sum = |i| (0..world).map(|rank| test.value(rank, i, 0)).sum::<i32>();
+    let input = dtype.encode(all().map(|i| test.value(me, i, 0)));
+    let residual = dtype.encode(all().map(|i| value(i) - sum(i)));
+    let normed = Vec::from_iter(all().map(|i| FP8[i % COLS % 7] | u8::from(value(i) < 0) << 7));
+    let (scales, values) = ((1f32 / 64.0).to_ne_bytes().repeat(2), dtype.encode(all().map(value)));
+    let outputs = [&normed, &values, &scales];
+    let [out, residual_out, scale_out] = array_util::try_from_fn(|k| test.output(outputs[k]))?;
+    let call = r4d_rmsnorm {
+        struct_size: 0,
+        rows: 2,
+        cols: COLS as u64,
+        dtype: dtype as i64,
+        inp: test.input(&input)? as _,
+        residual: test.input(&residual)? as _,
+        weight: test.input(&dtype.encode((0..COLS as i32).map(|i| i % 7)))? as _,
+        eps: 0.0,
+        unit_offset: 1,
+        out: out as _,
+        residual_out: residual_out as _,
+        scale_out: scale_out as _,
+    };
+    let checked = check(&call, test.group.program.device(), test.stream())?;
+    // SAFETY: the arrays lie in the test's memory, and `expect` waits for the kernel.
+    unsafe { checked.launch(&test.group, kernel, test.stream()) }?;
+    test.expect(kernel, dtype, &[(out, &normed), (residual_out, &values), (scale_out, &scales)])
+}

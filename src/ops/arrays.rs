@@ -1,0 +1,240 @@
+//! What the ops on one input array and one output array share: their checks, their arguments and
+//! their self-test.
+
+use super::query::Query;
+use super::self_test::SelfTest;
+use super::spec::{Kernel, ZeroCopy};
+use crate::abi::{ArrayAddresses, Launch, MAX_RANKS, PACK_BYTES};
+use crate::dtype::{Dtype, Reduce};
+use crate::error::{Result, ensure};
+use crate::launch::{Arguments, Array, Extent};
+use crate::platform::{Device, Stream};
+
+pub const MUST_MATCH: &str = "length, dtype, op and kernel must be the same on all ranks";
+
+/// Which part of a rank's input goes to each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    /// The whole input is one shard, which goes to every rank.
+    Whole,
+    /// The input has a shard for each rank, and shard r goes to rank r.
+    Scattered,
+}
+
+/// What a rank makes of the shards that come to it, one from each rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    /// Their reduction.
+    Reduced,
+    /// All of them, in rank order.
+    Gathered,
+    /// The root's.
+    FromRoot,
+}
+
+/// The meaning of an op. The argument checks, the self-test and the scheduler all follow from it.
+#[derive(Clone, Copy, Debug)]
+pub struct ArrayOp {
+    pub input: Input,
+    pub output: Output,
+}
+
+/// A call's arrays, once they have been checked.
+#[derive(Clone, Copy)]
+pub struct Checked {
+    pub input: Array,
+    pub output: Array,
+    pub shard_bytes: u64,
+}
+
+impl ArrayOp {
+    /// Whether the input, and whether the output, has a shard for each rank.
+    fn has_shards(&self) -> (bool, bool) {
+        (self.input == Input::Scattered, self.output == Output::Gathered)
+    }
+
+    /// The length of the output for an input of `numel` elements, if that divides into its shards.
+    #[inline]
+    pub fn output_numel(&self, numel: u64, world: u64) -> Option<u64> {
+        match self.has_shards() {
+            (false, false) => Some(numel),
+            (false, true) => Some(numel.saturating_mul(world)),
+            (true, false) => numel.is_multiple_of(world).then(|| numel / world),
+            (true, true) => numel.is_multiple_of(world).then_some(numel),
+        }
+    }
+
+    /// Refuses arrays that a kernel of `rank` could not use.
+    #[inline(always)]
+    pub fn check(
+        &self,
+        device: &dyn Device,
+        (rank, world): (u64, u64),
+        (input, output): (u64, u64),
+        (numel, dtype): (u64, Dtype),
+        stream: Stream,
+    ) -> Result<Checked> {
+        let output_numel = self.output_numel(numel, world);
+        ensure!(
+            output_numel.is_some(),
+            InvalidArgument,
+            "{numel} elements do not split among {world} ranks"
+        );
+        let input = Array::checked(device, "inp", input, numel, dtype, stream)?;
+        let output =
+            Array::checked(device, "out", output, output_numel.unwrap_or(0), dtype, stream)?;
+        // In place, an array of one shard is this rank's shard of the other array. If both have
+        // shards, there is no such form.
+        let shard_bytes = match self.has_shards() {
+            (false, false) => input.check_in_place_or_apart(&output, 0).map(|()| input.bytes),
+            (false, true) => {
+                output.check_in_place_or_apart(&input, rank * input.bytes).map(|()| input.bytes)
+            }
+            (true, false) => {
+                input.check_in_place_or_apart(&output, rank * output.bytes).map(|()| output.bytes)
+            }
+            (true, true) => output.check_apart(&input).map(|()| input.bytes / world),
+        }?;
+        Ok(Checked { input, output, shard_bytes })
+    }
+}
+
+impl ZeroCopy {
+    /// Whether the peers may read the input, and whether they may write the output.
+    #[inline]
+    pub fn allows(self, is_in_place: bool, has_remote_reads: bool) -> (bool, bool) {
+        let (reads, writes) = match self {
+            Self::Never => (false, false),
+            Self::Input => (true, false),
+            Self::InputUnlessInPlace => (!is_in_place, false),
+            Self::Output => (false, true),
+            Self::Both => (true, true),
+        };
+        (reads && has_remote_reads, writes)
+    }
+}
+
+/// The arguments of a kernel on two arrays.
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub input: u64,
+    pub output: u64,
+    pub shard_bytes: u64,
+    pub root: u32,
+    pub registered: Option<&'a [ArrayAddresses; MAX_RANKS]>,
+}
+
+impl Message<'_> {
+    /// The ranks then exchange no registered addresses.
+    pub fn new(input: u64, output: u64, shard_bytes: u64) -> Self {
+        Self { input, output, shard_bytes, root: 0, registered: None }
+    }
+}
+
+impl Arguments for Message<'_> {
+    fn extent(&self) -> Extent {
+        Extent::Bytes(self.shard_bytes)
+    }
+
+    /// The instances for a fixed rank count take only whole packs, and count them in 31 bits.
+    fn is_aligned(&self) -> bool {
+        (self.input | self.output | self.shard_bytes).is_multiple_of(PACK_BYTES)
+            && (1..PACK_BYTES << 31).contains(&self.shard_bytes)
+    }
+
+    fn registered(&self) -> Option<&[ArrayAddresses; MAX_RANKS]> {
+        self.registered
+    }
+
+    fn write(&self, first: u64, _: u64, launch: &mut Launch) {
+        (launch.input, launch.output) = (self.input + first, self.output + first);
+        (launch.stride, launch.root) = (self.shard_bytes, self.root as u8);
+    }
+}
+
+/// Shard lengths, in elements. Only the second is a whole number of packs, and so runs the instances
+/// for a fixed rank count.
+const UNALIGNED: usize = 309;
+const ALIGNED: usize = 312;
+
+/// Runs a kernel on unaligned, aligned and registered arrays, as far as it takes those.
+pub fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
+    // Ranks that take turns on one GPU need milliseconds for a launch, so each kernel gets only a few
+    // dtypes. A multimem kernel has an instruction for each dtype, and gets them all.
+    let number = usize::from(kernel.number());
+    let rotated = |dtypes: &[Dtype]| {
+        Vec::from_iter(dtypes.iter().copied().cycle().skip(number).take(dtypes.len()))
+    };
+    let (any, tuned) =
+        (rotated(&[Dtype::Bf16, Dtype::Fp32, Dtype::Fp16, Dtype::I32]), rotated(&Dtype::TUNED));
+    let takes = if kernel.needs.multicast { Dtype::TUNED.len() } else { 1 };
+    let mut cases =
+        vec![(if kernel.needs.multicast { &tuned } else { &any }, takes, UNALIGNED, false)];
+    cases.push((&tuned, 1, ALIGNED, false));
+    if kernel.zero_copy != ZeroCopy::Never {
+        cases.push((&tuned, 1, ALIGNED, true));
+    }
+
+    let (world, mut outcome) = (u64::from(test.group.world()), Ok(()));
+    for (salt, (dtypes, takes, length, is_registered)) in cases.into_iter().enumerate() {
+        let admits = |&&dtype: &&Dtype| {
+            kernel
+                .admits(&Query { exact: false, ..Query::new(world, dtype, world * length as u64) })
+        };
+        for &dtype in dtypes.iter().filter(admits).take(takes) {
+            outcome = outcome.and(run_case(
+                test,
+                kernel,
+                dtype,
+                length,
+                is_registered,
+                4 * number + salt,
+            ));
+        }
+    }
+    outcome
+}
+
+fn run_case(
+    test: &mut SelfTest,
+    kernel: Kernel,
+    dtype: Dtype,
+    length: usize,
+    is_registered: bool,
+    salt: usize,
+) -> Result<()> {
+    let op = kernel.op.arrays.expect("this self-test is for ops on two arrays");
+    let (me, world) = (test.group.rank as usize, test.group.world() as usize);
+    let (input_has_shards, output_has_shards) = op.has_shards();
+    // Without shards, the message is made longer, so that a two-shot has work for every rank.
+    let length = if input_has_shards || output_has_shards { length } else { world * length };
+    let elements = |has_shards| 0..if has_shards { world * length } else { length };
+    let given = dtype.encode(elements(input_has_shards).map(|i| test.value(me, i, salt)));
+    let own_shard = if input_has_shards { me * length } else { 0 };
+    let from = |rank, i: usize| test.value(rank, own_shard + i % length, salt);
+    let expected = dtype.encode(elements(output_has_shards).map(|i| match op.output {
+        Output::Reduced => (0..world).map(|rank| from(rank, i)).sum(),
+        Output::Gathered => from(i / length, i),
+        Output::FromRoot => from(0, i),
+    }));
+
+    test.free_all();
+    let input = test.input(&given)?;
+    let is_broadcast = (op.input, op.output) == (Input::Whole, Output::FromRoot);
+    let output = if is_broadcast { input } else { test.output(&expected)? };
+    let (reads, writes) =
+        kernel.zero_copy.allows(input == output, test.group.abilities.remote_reads);
+    let mut registered = [ArrayAddresses::default(); MAX_RANKS];
+    let at_peers = test.memory_at_peers.iter().flatten().filter(|_| is_registered);
+    for (arrays, memory) in registered.iter_mut().zip(at_peers) {
+        arrays.input = if reads { memory + test.offset_of(input) } else { 0 };
+        arrays.output = if writes { memory + test.offset_of(output) } else { 0 };
+    }
+    let message = Message {
+        registered: (kernel.zero_copy != ZeroCopy::Never).then_some(&registered),
+        ..Message::new(input, output, length as u64 * dtype.size())
+    };
+    // SAFETY: the arrays lie in the test's memory, and `expect` waits for the kernel.
+    unsafe { test.group.launch(&kernel.code, (dtype, Reduce::Sum), &message, test.stream()) }?;
+    test.expect(kernel, dtype, &[(output, &expected)])
+}

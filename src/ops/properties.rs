@@ -1,0 +1,171 @@
+//! What must hold for every kernel's spec and plan. A new kernel is tested as soon as it has a spec.
+
+use proptest::prelude::*;
+
+use super::op::OPS;
+use super::{Entry, Kernel, Query};
+use crate::abi::{
+    MAX_BLOCKS, MAX_RANKS, MAX_THREADS, NORM_ROW_PACKS, PACK_BYTES, SAMPLE_ROW_PACKS,
+};
+use crate::dtype::{Dtype, Reduce};
+use crate::launch::MAX_MESSAGE_BYTES;
+use crate::launch::plan::{self, Limits, Plan, Protocol, Work};
+use crate::platform::BLOCK_THREADS;
+
+/// Numbers whose magnitudes are spread evenly, up to `most`.
+fn any_size(most: u64) -> impl Strategy<Value = u64> {
+    (any::<u64>(), 0..=most.ilog2() + 1)
+        .prop_map(move |(bits, width)| (bits % (1 << width)).min(most))
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    limits: Limits,
+    lamport_bytes: u64,
+    bytes: u64,
+    rows: u64,
+    cols: u64,
+}
+
+prop_compose! {
+    fn any_case()(
+        (world, ranks_per_gpu) in (1..=MAX_RANKS as u32).prop_flat_map(|world| (Just(world), 1..=world)),
+        is_cpu in prop::bool::weighted(0.1),
+        sms in 16..=320u32,
+        // The bare API has the smallest scratch, which need not be a multiple of a cache line.
+        scratch_packs in any_size(1 << 22),
+        lamport_kib in 32..=1024u64,
+        (bytes, rows, cols) in (any_size(MAX_MESSAGE_BYTES), any_size(1000), any_size(1 << 20)),
+    ) -> Case {
+        let (scratch_bytes, resident_blocks) = ((32 + scratch_packs) * PACK_BYTES, if is_cpu { 1 } else { 2 * sms });
+        let limits = Limits { is_cpu, world, ranks_per_gpu, scratch_bytes, resident_blocks };
+        Case { limits, lamport_bytes: lamport_kib << 10, bytes, rows, cols }
+    }
+}
+
+impl Case {
+    /// The first launch of the call, as the launcher cuts it. `None` if the kernel refuses the call.
+    fn work(&self, kernel: Kernel) -> Option<Work> {
+        let (protocol, shots, world) =
+            (kernel.code.protocol, kernel.code.shots, self.limits.world.into());
+        let dtype = Entry::Kernel(kernel).dtypes().next()?;
+        let query = Query { exact: false, numel: None, ..Query::new(world, dtype, 0) };
+        if !kernel.op.shape.contains("rows") {
+            let bytes =
+                self.bytes.min(plan::bytes_per_launch(protocol, shots, world, self.lamport_bytes));
+            let bytes = if kernel.op.arrays.is_some() { bytes } else { 0 };
+            return kernel.admits(&query).then_some(Work {
+                protocol,
+                shots,
+                bytes,
+                rows: 0,
+                cols: 0,
+            });
+        }
+        let longest_row = u64::from(NORM_ROW_PACKS) * 8;
+        let candidates = [self.cols, (self.cols % longest_row + 1).next_multiple_of(8)];
+        let cols = candidates
+            .into_iter()
+            .find(|&cols| kernel.admits(&Query { cols: Some(cols), ..query }))?;
+        // The shortest row that any op sends gives the most rows in a launch.
+        let most_rows =
+            plan::rows_per_launch(u64::from(SAMPLE_ROW_PACKS) * PACK_BYTES, self.lamport_bytes);
+        Some(Work { protocol, shots, bytes: 0, rows: self.rows.clamp(1, most_rows) as u32, cols })
+    }
+
+    fn plans(&self) -> impl Iterator<Item = (Kernel, Work, Plan)> {
+        Kernel::all().filter_map(|kernel| {
+            let work = self.work(kernel)?;
+            Some((kernel, work, (kernel.code.plan)(&self.limits, &work)))
+        })
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 20_000, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_plan_stays_within_the_scratch_and_the_lamport_buffers(case in any_case()) {
+        for (kernel, work, plan) in case.plans() {
+            let (channels, tile_bytes) = (u64::from(plan.channels), u64::from(plan.tile_packs) * PACK_BYTES);
+            let about = format!("{kernel:?}: {work:?} gives {plan:?}");
+            if work.protocol == Protocol::Flag {
+                // See `Flags::offset_of`: two steps of every channel, with a tile for each shot.
+                let used = 2 * channels * work.shots.count() * tile_bytes;
+                prop_assert!(0 < used && used <= case.limits.scratch_bytes.min(u32::MAX.into()), "{about}");
+                prop_assert!(channels <= MAX_BLOCKS as u64, "{about}");
+            } else if work.rows == 0 {
+                let sent = work.packs_per_peer(&case.limits) * PACK_BYTES * work.shots.count();
+                prop_assert!(sent <= case.lamport_bytes, "{about}");
+            } else {
+                // `SamplerState::candidates` has a list for each tile of each row.
+                prop_assert!(u64::from(work.rows) * channels <= MAX_BLOCKS as u64, "{about}");
+            }
+        }
+    }
+
+    #[test]
+    fn all_ranks_blocks_are_resident_at_once(case in any_case()) {
+        let Limits { ranks_per_gpu, resident_blocks, .. } = case.limits;
+        for (kernel, work, Plan { grid, .. }) in case.plans().filter(|_| !case.limits.is_cpu) {
+            let about = format!("{kernel:?}: {work:?} gives {grid:?}");
+            prop_assert!((1..=MAX_BLOCKS as u32).contains(&grid.blocks), "{about}");
+            prop_assert!((32..=MAX_THREADS).contains(&grid.threads) && grid.threads % 32 == 0, "{about}");
+            let needed = ranks_per_gpu * grid.blocks * grid.threads.div_ceil(BLOCK_THREADS);
+            prop_assert!(needed <= resident_blocks, "{about}");
+        }
+    }
+
+    #[test]
+    fn a_late_rank_on_a_shared_gpu_finds_an_empty_sm(case in any_case()) {
+        for (kernel, work, plan) in case.plans().filter(|_| !case.limits.is_cpu) {
+            // In a kernel with several blocks in a row, only one of them waits.
+            let per_waiter = if work.rows > 0 { plan.channels.max(1) } else { 1 };
+            let waiting = (case.limits.ranks_per_gpu - 1) * plan.grid.blocks.div_ceil(per_waiter);
+            prop_assert!(waiting < case.limits.resident_blocks / 2, "{kernel:?}: {work:?} gives {plan:?}");
+        }
+    }
+
+    #[test]
+    fn ranks_on_different_cards_agree(case in any_case(), other_sms in 16..=320u32) {
+        let other = Limits { resident_blocks: 2 * other_sms, ..case.limits };
+        for (kernel, work, ours) in case.plans() {
+            let theirs = (kernel.code.plan)(&other, &work);
+            // A kernel on rows keeps its tiles to itself, but its bits may depend on the block's size.
+            let shared = |plan: Plan| match work.rows {
+                0 => (plan.channels, plan.tile_packs),
+                _ => (plan.grid.threads, 0),
+            };
+            prop_assert_eq!(shared(ours), shared(theirs), "{:?}: {:?}", kernel, work);
+        }
+    }
+
+    #[test]
+    fn every_valid_call_has_a_kernel_that_needs_no_multicast(
+        (world, numel) in (1..=MAX_RANKS as u64, any_size(MAX_MESSAGE_BYTES)),
+        (dtype, reduce) in (0..Dtype::COUNT as i64, 0..Reduce::COUNT as i64),
+    ) {
+        let query = Query { reduce: reduce.try_into()?, ..Query::new(world, dtype.try_into()?, numel) };
+        for op in OPS.iter().filter(|op| op.constraints.iter().all(|rule| (rule.holds)(&query))) {
+            let serves = |kernel: Kernel| kernel.admits(&query) && !kernel.needs.multicast;
+            prop_assert!(op.op.kernels().any(serves), "{}", op.name);
+        }
+    }
+}
+
+#[test]
+fn every_call_that_a_spec_admits_has_an_instance() {
+    let reductions = (0..Reduce::COUNT as i64).map(|number| Reduce::try_from(number).unwrap());
+    for (dtype, reduce) in
+        reductions.flat_map(|reduce| Dtype::all().map(move |dtype| (dtype, reduce)))
+    {
+        let query = Query { exact: false, reduce, ..Query::new(2, dtype, 1024) };
+        for kernel in Kernel::all().filter(|kernel| kernel.admits(&query)) {
+            let has_instance = kernel.code.source.has_instance(dtype, reduce);
+            assert!(
+                has_instance,
+                "{kernel:?} needs a constraint, or an instance, for {reduce:?} of {dtype:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! A call, as far as the choice of a kernel depends on it.
+
+use crate::dtype::{Dtype, Reduce};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Query {
+    pub world: u64,
+    pub exact: bool,
+    pub dtype: Dtype,
+    /// The elements in a rank's input. `None` means "some size".
+    pub numel: Option<u64>,
+    /// The elements in a row of the input.
+    pub cols: Option<u64>,
+    pub reduce: Reduce,
+    /// Whether the caller has a communicator, or else the buffers of the bare API.
+    pub comm: bool,
+    /// Whether the caller can run kernels that have no exported function of their own.
+    pub all_kernels: bool,
+}
+
+impl Query {
+    /// An exact sum on a communicator.
+    pub fn new(world: u64, dtype: Dtype, numel: u64) -> Self {
+        let (numel, reduce) = (Some(numel), Reduce::Sum);
+        Self { world, exact: true, dtype, numel, cols: None, reduce, comm: true, all_kernels: true }
+    }
+
+    /// The bytes in a rank's input, where "some size" is that of a decode step.
+    pub fn bytes(&self) -> u64 {
+        self.numel.map_or(16 << 10, |numel| numel.saturating_mul(self.dtype.size()))
+    }
+}

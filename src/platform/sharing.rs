@@ -1,0 +1,104 @@
+//! The driver calls with which one device reaches another's memory. `transport/` decides which of
+//! them a group uses, and in what order.
+
+use std::ffi::CStr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+
+/// An allocation or a mapping, released on drop.
+pub trait Memory: Send + Sync {
+    fn address(&self) -> u64;
+
+    /// Whether the driver waits for all work on the device before it releases this memory.
+    fn release_waits(&self) -> bool {
+        false
+    }
+}
+
+/// What another process needs to map an allocation.
+pub type IpcHandle = [u64; 8];
+
+/// Names a physical device, alike in all processes.
+pub type Uuid = [u8; 16];
+
+/// What joins two ranks, from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Link {
+    /// They share one GPU.
+    Shared,
+    /// NVLink or xGMI.
+    Fabric,
+    Pcie,
+    /// They run on the CPU.
+    Memory,
+}
+
+impl Link {
+    pub fn c_name(self) -> &'static CStr {
+        [c"shared", c"nvlink", c"pcie", c"cpu"][self as usize]
+    }
+
+    pub fn name(self) -> &'static str {
+        self.c_name().to_str().expect("names are ASCII")
+    }
+}
+
+/// Where an array of the application's lies, for a peer that wants to map it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Export {
+    pub ipc_handle: IpcHandle,
+    /// From the start of the IPC handle's allocation.
+    pub offset: u64,
+}
+
+/// This device's membership of a multicast object.
+pub trait MulticastMember {
+    /// Binds all of the memory behind a descriptor, and maps the multicast address. It blocks until
+    /// every device has joined.
+    fn bind(self: Box<Self>, memory: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
+}
+
+pub trait Sharing {
+    /// Zeroed memory that stays coherent with peers while kernels run.
+    fn allocate(&self, bytes: u64) -> Result<(Box<dyn Memory>, IpcHandle)>;
+
+    /// Maps an allocation of another process.
+    fn import(&self, ipc_handle: &IpcHandle, bytes: u64) -> Result<Box<dyn Memory>>;
+
+    /// Whether `allocate_by_descriptor` and `import_descriptor` work.
+    fn shares_by_descriptor(&self) -> bool;
+
+    /// Like `allocate`, but the memory lives until its last mapping and descriptor have gone.
+    fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)>;
+    fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
+
+    /// Whether peers may use this rank's memory at `address` while kernels run.
+    fn is_coherent(&self, _address: u64) -> bool {
+        true
+    }
+
+    /// `None` if another process cannot map these bytes.
+    fn export(&self, address: u64, bytes: u64) -> Option<Export>;
+
+    /// Why this device cannot run multimem instructions, if it cannot.
+    fn multicast_usable(&self) -> Result<()>;
+
+    /// A multicast object for `world` devices that each bind `bytes`. Every device must then join it,
+    /// this one too.
+    fn create_multicast(&self, world: u32, bytes: u64) -> Result<OwnedFd>;
+    fn join_multicast(&self, object: BorrowedFd) -> Result<Box<dyn MulticastMember>>;
+
+    fn uuid(&self) -> Result<Uuid>;
+
+    /// What joins this device to another, which this process need not be able to see.
+    fn link_to(&self, peer: Uuid) -> Result<Link>;
+
+    /// Enables P2P access from this device to the device with this ordinal.
+    fn enable_peer(&self, ordinal: i64) -> Result<()>;
+
+    /// Enables P2P access to the device of this process that has this `Device::id`.
+    fn enable_peer_by_id(&self, id: u64) -> Result<()>;
+}

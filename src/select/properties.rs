@@ -1,0 +1,85 @@
+//! The route, its cache and its explanation give one answer.
+
+use proptest::prelude::*;
+
+use super::{Model, Route, Router, Tuning, explain, route};
+use crate::dtype::{Dtype, Reduce};
+use crate::launch::sources;
+use crate::ops::{Kernel, Listing, OP_COUNT, Op, Query};
+use crate::platform::Link;
+use crate::transport::Abilities;
+
+const WORLD: u64 = 4;
+const TUNINGS: [&str; 4] = [
+    "",
+    "fallback_us=inf",
+    "allreduce@4: multimem/flag <4K, fallback/twoshot <1M, lamport/fallback",
+    "all_gather@4: fallback <64K, direct; broadcast@4: chunked",
+];
+
+fn model(link: Link, tuning: &str, has_multicast: bool) -> Model {
+    let multicast = if has_multicast { Ok(()) } else { Err("no switch".into()) };
+    Model::new(Tuning::new(link, WORLD, tuning).unwrap(), 1 << 20, Abilities::P2P, multicast)
+}
+
+prop_compose! {
+    /// It draws from few values, so that questions repeat, and differ from each other in one field.
+    fn any_question()(
+        op in 0..OP_COUNT as i64,
+        (dtype, reduce) in (0..Dtype::COUNT as i64, 0..Reduce::COUNT as i64),
+        numel in prop::option::weighted(0.9, prop::sample::select(&[0, 3, 4096, 1 << 17, 1 << 24, 1 << 40, u64::MAX])),
+        cols in prop::option::of(prop::sample::select(&[0, 7, 4096, (1 << 32) + 4096])),
+        (exact, all_kernels) in any::<(bool, bool)>(),
+    ) -> (Op, Query) {
+        let (dtype, reduce) = (dtype.try_into().unwrap(), reduce.try_into().unwrap());
+        let query = Query { world: WORLD, exact, dtype, numel, cols, reduce, comm: true, all_kernels };
+        (Op::numbered(op).unwrap(), query)
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_cache_and_the_explanation_follow_the_route(
+        link in prop::sample::select(&[Link::Shared, Link::Fabric, Link::Pcie, Link::Memory]),
+        (tuning, has_multicast) in (prop::sample::select(&TUNINGS), any::<bool>()),
+        questions in prop::collection::vec(any_question(), 1000),
+    ) {
+        let router = Router::new(model(link, tuning, has_multicast));
+        for (op, query) in questions.iter().chain(questions.iter().rev()) {
+            let expected = route(*op, query, router.model());
+            prop_assert_eq!(router.route(*op, query), expected);
+            let verdicts = explain(*op, &Ok(*query), &Ok(router.model()));
+            let explained = verdicts.iter().find(|(_, verdict)| verdict.is_ok());
+            prop_assert_eq!(explained.map(|(entry, _)| entry.name()), expected.selected().map(Kernel::name));
+            if let Some(kernel) = expected.best().filter(|_| !query.all_kernels && *op != Op::Barrier) {
+                prop_assert_eq!(kernel.listing, Listing::WithSymbol);
+            }
+        }
+    }
+}
+
+/// No group in the Python tests is offered multimem, short of NVSwitch.
+#[test]
+fn crossovers_choose_multimem_only_where_it_is_offered_and_allowed() {
+    for (has_multicast, exact, expected) in [
+        (true, false, &sources::ALLREDUCE_MULTIMEM),
+        (true, true, &sources::ALLREDUCE_FLAG),
+        (false, false, &sources::ALLREDUCE_FLAG),
+    ] {
+        let model = model(Link::Fabric, "allreduce@4: multimem/flag", has_multicast);
+        let query = Query { exact, ..Query::new(WORLD, Dtype::Bf16, 8192) };
+        assert_eq!(route(Op::Allreduce, &query, &model), Route::R4d(Kernel::of(expected)));
+    }
+}
+
+#[test]
+fn no_kernel_runs_on_a_transport_that_lacks_what_it_needs() {
+    let mut model = model(Link::Pcie, "", false);
+    model.abilities.release_without_fence = false;
+    let query = Query::new(WORLD, Dtype::Bf16, 8192);
+    assert_eq!(route(Op::Allreduce, &query, &model), Route::NoKernel);
+    let reason = super::why_not(Op::Allreduce, &query, &Ok(&model)).to_string();
+    assert!(reason.contains("needs a release without a fence"), "{reason}");
+}

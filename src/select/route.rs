@@ -1,0 +1,111 @@
+//! The route: which kernel runs a call, and whether it should beat NCCL or RCCL.
+//!
+//! Every front end gets its answer here. The answer depends only on the call and on the `Model`,
+//! which is the same on all ranks.
+
+use super::cost::{self, Costs};
+use super::crossovers::{Choice, Crossovers};
+use super::tuning::Tuning;
+use crate::ops::{Kernel, Op, Query};
+use crate::transport::Abilities;
+
+/// What the route needs to know of a group.
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub costs: Costs,
+    crossovers: Crossovers,
+    /// The most that one Lamport launch sends to a peer.
+    pub lamport_bytes: u64,
+    /// It has `multicast` only once the multimem kernels have passed their self-test.
+    pub abilities: Abilities,
+    pub why_no_multicast: String,
+}
+
+impl Model {
+    /// `multicast` says why the group has none, if it has none.
+    pub fn new(
+        Tuning { costs, crossovers }: Tuning,
+        lamport_bytes: u64,
+        abilities: Abilities,
+        multicast: Result<(), String>,
+    ) -> Self {
+        let abilities = Abilities { multicast: multicast.is_ok(), ..abilities };
+        let why_no_multicast = multicast.err().unwrap_or_default();
+        Self { costs, crossovers, lamport_bytes, abilities, why_no_multicast }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    /// This kernel is the best, and should beat the fallback.
+    R4d(Kernel),
+    /// The fallback should be faster. A call that is made anyway runs this kernel.
+    Fallback(Kernel),
+    /// No kernel can run the call.
+    NoKernel,
+}
+
+impl Route {
+    /// What `select` answers.
+    pub fn selected(self) -> Option<Kernel> {
+        if let Self::R4d(kernel) = self { Some(kernel) } else { None }
+    }
+
+    /// What a direct call runs.
+    pub fn best(self) -> Option<Kernel> {
+        if let Self::R4d(kernel) | Self::Fallback(kernel) = self { Some(kernel) } else { None }
+    }
+}
+
+/// Why the fallback comes before a kernel that could run the call.
+#[derive(Clone, Copy)]
+pub enum Decline {
+    ByCrossovers,
+    /// With the modelled microseconds of the kernel and of the fallback.
+    ByCost(f64, f64),
+}
+
+#[derive(Clone, Copy)]
+pub struct Rating {
+    /// The kernel's position among the crossovers' choices. Those come before the cost model.
+    position: usize,
+    microseconds: f64,
+    pub decline: Option<Decline>,
+}
+
+impl Rating {
+    /// The better kernel comes first.
+    pub fn compare(&self, other: &Self) -> std::cmp::Ordering {
+        self.position.cmp(&other.position).then(self.microseconds.total_cmp(&other.microseconds))
+    }
+}
+
+/// `None` if the kernel cannot run the call in this group.
+pub fn rate(kernel: Kernel, query: &Query, model: &Model) -> Option<Rating> {
+    if !kernel.admits(query) || model.abilities.lacks(kernel.needs).is_some() {
+        return None;
+    }
+    let choices = model.crossovers.choices(kernel.op.op, query);
+    let position_of = |wanted| choices.iter().position(|&choice| choice == wanted);
+    let (listed, fallback) = (position_of(Choice::Kernel(kernel)), position_of(Choice::Fallback));
+    let (position, microseconds) =
+        (listed.unwrap_or(usize::MAX), cost::of(kernel, query, &model.costs, model.lamport_bytes));
+    let theirs = cost::of_fallback(kernel.op.op, query, &model.costs);
+    let decline = match fallback.is_some_and(|fallback| fallback < position) {
+        true => Some(Decline::ByCrossovers),
+        false => (listed.is_none() && microseconds > theirs)
+            .then_some(Decline::ByCost(microseconds, theirs)),
+    };
+    Some(Rating { position, microseconds, decline })
+}
+
+/// It allocates nothing.
+pub fn route(op: Op, query: &Query, model: &Model) -> Route {
+    let rated =
+        op.kernels_for(query).filter_map(|kernel| Some((kernel, rate(kernel, query, model)?)));
+    match rated.min_by(|a, b| a.1.compare(&b.1)) {
+        None => Route::NoKernel,
+        Some((kernel, Rating { decline: None, .. })) => Route::R4d(kernel),
+        Some((kernel, _)) => Route::Fallback(kernel),
+    }
+}

@@ -1,0 +1,13 @@
+//! How a rank reaches its peers' memory: by P2P mappings, and by multicast where there is NVSwitch.
+
+mod abilities;
+mod multicast;
+mod p2p;
+mod probe;
+pub mod release;
+mod topology;
+
+pub use abilities::Abilities;
+pub use p2p::{Allocation, Region, Transport};
+pub use probe::PROBE_BYTES;
+pub use topology::check_mapped;
