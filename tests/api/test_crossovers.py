@@ -86,7 +86,7 @@ def test_the_cost_model_has_all_that_the_crossovers_leave(ask):
         assert ask(tuning, size, **query) == ask("", size, **query) is not None
 
 
-def test_a_row_that_cannot_serve_is_passed_over(ask):
+def test_a_kernel_that_cannot_serve_is_passed_over(ask):
     loose = {"dtype": "bf16", "exact": 0}
     assert ask("allreduce@4: multimem/twoshot", 8, **loose) == TWOSHOT
     assert ask("allreduce@4: multimem/fallback/twoshot", 8, **loose) is None
@@ -104,7 +104,7 @@ def test_explain_follows_the_crossovers(ask):
     assert reasons[LAMPORT] == "the tuning prefers the fallback at 64 bytes"
 
 
-def test_a_direct_call_runs_the_best_row_that_can_serve(place):
+def test_a_direct_call_runs_the_best_kernel_that_can_serve(place):
     tuning = (
         "allreduce@2: twoshot <1K, multimem/flag <2K, fallback/twoshot <3K, fallback/lamport;"
         "reduce_scatter@2: direct <1K, lamport; all_gather@2: lamport_multimem/direct"

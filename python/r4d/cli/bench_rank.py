@@ -1,9 +1,7 @@
 """One rank of `python -m r4d bench`. Sizes and bandwidths are defined as in nccl-tests."""
 
 import functools
-import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,55 +11,34 @@ import torch.distributed as dist
 import r4d
 from r4d.torch import Collectives
 
+from ..testing import timing
+from ..testing.kernels import NEVER_DECLINE, offered
 from ..testing.ranks import Rank
 from ..testing.torch_group import join
 from . import crossovers
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_SECONDS_A_SAMPLE = 0.01
+_MICROSECONDS_A_REPLAY = 5000
 Call = Callable[[], object]
 
 
-def _seconds(me: Rank, call: Call, on_gpu: bool) -> float:
-    """The slowest rank's, which all ranks then know."""
-    me.barrier()
-    start = time.perf_counter()
-    call()
-    if on_gpu:
-        torch.cuda.synchronize()
-    return float(max(me.exchange(time.perf_counter() - start)))
-
-
-def time_call(me: Rank, call: Call, on_gpu: bool) -> float:
-    """Microseconds for one of many calls, on a GPU in a replayed graph."""
-
-    def repeated(count: int) -> Call:
-        def calls() -> None:
-            for _ in range(count):
-                call()
-
-        if not on_gpu:
-            return calls
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            calls()
-        return lambda: graph.replay()
-
-    once = min(_seconds(me, call, on_gpu) for _ in range(3))
-    count = max(2, min(500, int(_SECONDS_A_SAMPLE / once)))
-    run = repeated(count)
-    return statistics.median(_seconds(me, run, on_gpu) for _ in range(5)) / count * 1e6
+def _calls_in_replay(me: Rank, call: Call, size: int) -> int:
+    """Fewer than usual if calls are slow, as on a CPU or on a GPU that the ranks time-slice."""
+    probe = timing.Workload(1, lambda _: (call(), me.device.synchronize()))
+    (once,) = timing.measure(me, [probe], timing.HostClock(), samples=1)
+    affordable = max(1, int(_MICROSECONDS_A_REPLAY / once.microseconds))
+    return min(affordable, timing.calls_in_replay(size, me.world))
 
 
 def _measure(
     me: Rank,
     comm: r4d.Communicator,
-    forcer: r4d.Communicator,
+    any_kernel: r4d.Communicator,
     op: str,
     size: int,
     dtype: torch.dtype,
 ) -> dict[str, Any]:
-    """Times `comm`'s own choice, the fallback, and each row that `forcer` offers."""
+    """Times `comm`'s own choice, the fallback, and each kernel that `any_kernel` offers."""
     world, device = me.world, torch.device(comm.device)
     is_sharded = op in ("reduce_scatter", "all_gather")
     count = max(1, size // dtype.itemsize // (world if is_sharded else 1))
@@ -99,35 +76,45 @@ def _measure(
         "broadcast": (lambda: comm.broadcast(out), lambda: dist.broadcast(out, 0)),
     }
     forced: dict[str, Callable[[str], object]] = {
-        "allreduce": lambda kernel: forcer.all_reduce(out, out, kernel=kernel),
-        "reduce_scatter": lambda kernel: forcer.reduce_scatter(x, out, kernel=kernel),
-        "all_gather": lambda kernel: forcer.all_gather(x, out, kernel=kernel),
+        "allreduce": lambda kernel: any_kernel.all_reduce(out, out, kernel=kernel),
+        "reduce_scatter": lambda kernel: any_kernel.reduce_scatter(x, out, kernel=kernel),
+        "all_gather": lambda kernel: any_kernel.all_gather(x, out, kernel=kernel),
     }
     bus_factor = {"allreduce": 2 * (world - 1) / world, "broadcast": 1}.get(op, (world - 1) / world)
 
-    def figures(call: Call) -> dict[str, float]:
-        out.fill_(float("nan")) if is_sharded else out.copy_(x)
-        call()
-        wrong = sum(me.exchange(int((out != expected).sum())))
-        microseconds = time_call(me, call, x.is_cuda)
+    def reset() -> object:
+        return out.fill_(float("nan")) if is_sharded else out.copy_(x)
+
+    def results(call: Call) -> dict[str, float]:
+        def errors() -> int:
+            # Repeated in-place sums overflow, so the check makes one more, of fresh inputs.
+            if op == "allreduce":
+                reset()
+                call()
+            return int((out != expected).sum())
+
+        reset()
+        workload = timing.Workload(
+            _calls_in_replay(me, call, size), lambda _: call(), reset, errors
+        )
+        clock = timing.DeviceClock() if x.is_cuda else timing.HostClock()
+        ((microseconds, wrong),) = timing.measure(me, [workload], clock)
         algbw = size / microseconds / 1e3
         return {
             "time_us": microseconds,
             "algbw": algbw,
             "busbw": algbw * bus_factor,
-            "wrong": wrong,
+            "wrong": sum(wrong),
         }
 
-    ours, fallback = map(figures, calls[op])
-    offered = {v["name"] for v in forcer.explain(op, dtype=dtype, numel=len(x)) if v["ok"]}
+    ours, fallback = map(results, calls[op])
     kernels = {
-        # A broadcast has one row, and no way to force it.
-        name: figures(functools.partial(forced[op], name)) if op in forced else ours
-        for name in (row["name"] for row in r4d.kernels())
-        if name in offered
+        # `broadcast` takes no `kernel` argument.
+        name: results(functools.partial(forced[op], name)) if op in forced else ours
+        for name in offered(any_kernel, op, dtype=dtype, numel=len(x))
     }
     comm.check()
-    forcer.check()
+    any_kernel.check()
     return {
         "op": op,
         "size": size,
@@ -145,35 +132,26 @@ def _eager_host_microseconds(
 ) -> dict[str, float]:
     x = torch.randn(8192, device=collectives.device).bfloat16()
     out = torch.empty_like(x)
-    forms: dict[str, Call] = {
-        "Communicator with out=": lambda: comm.all_reduce(x, out),
-        "Communicator": lambda: comm.all_reduce(x),
-        "Collectives with out=": lambda: collectives.all_reduce(x, out),
-        "Collectives": lambda: collectives.all_reduce(x),
-        "torch.neg (no collective)": lambda: torch.neg(x, out=out),
-        "fallback": lambda: dist.all_reduce(out),
+    forms: dict[str, Callable[[int], object]] = {
+        "Communicator with out=": lambda _: comm.all_reduce(x, out),
+        "Communicator": lambda _: comm.all_reduce(x),
+        "Collectives with out=": lambda _: collectives.all_reduce(x, out),
+        "Collectives": lambda _: collectives.all_reduce(x),
+        "torch.neg (no collective)": lambda _: torch.neg(x, out=out),
+        "fallback": lambda _: dist.all_reduce(out),
     }
-
-    def sample(call: Call, count: int = 100) -> float:
-        me.barrier()
-        # The barrier has put this thread to sleep, which a decode loop never does.
-        for _ in range(20):
-            call()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        took = time.perf_counter() - start
-        if x.is_cuda:
-            torch.cuda.synchronize()
-        return took / count * 1e6
-
-    return {name: statistics.median(sample(call) for _ in range(5)) for name, call in forms.items()}
+    # So few calls fit in the GPU's launch queue, so none of them waits for the GPU.
+    workloads = [timing.Workload(32, call) for call in forms.values()]
+    timings = timing.measure(me, workloads, timing.HostClock())
+    comm.check()
+    return {name: result.microseconds for name, result in zip(forms, timings, strict=True)}
 
 
 def run(
     me: Rank, folder: str, ops: Sequence[str], sizes: Sequence[int], dtype: str
 ) -> dict[str, Any]:
     device = join(me, folder)
+    timing.use_stream(me.device)
     on_gpu, rows, closer_rows = device.type == "cuda", [], []
     cases = [(op, size) for op in ops for size in sizes]
 
@@ -183,21 +161,21 @@ def run(
 
     with (
         Collectives(device=device) as collectives,
-        # It offers every row that can serve here, whatever the present tuning would decline.
+        # It offers every kernel that can serve here, whatever the present tuning would decline.
         r4d.Communicator(
-            me.rank, me.world, device, exchange=me.exchange, exact=False, tuning="fallback_us=inf"
-        ) as forcer,
+            me.rank, me.world, device, exchange=me.exchange, exact=False, tuning=NEVER_DECLINE
+        ) as any_kernel,
     ):
         comm = collectives.communicator or r4d.Communicator(
             me.rank, me.world, device, exchange=me.exchange
         )
         for number, (op, size) in enumerate(cases, 1):
             announce(f"{number}/{len(cases)}", op, size)
-            rows.append(_measure(me, comm, forcer, op, size, _DTYPES[dtype]))
+            rows.append(_measure(me, comm, any_kernel, op, size, _DTYPES[dtype]))
         # All ranks have the same times, and so come to the same sizes.
         for op, size in crossovers.worth_a_closer_look(rows):
             announce("near a crossover", op, size)
-            closer_rows.append(_measure(me, comm, forcer, op, size, _DTYPES[dtype]))
+            closer_rows.append(_measure(me, comm, any_kernel, op, size, _DTYPES[dtype]))
         eager = _eager_host_microseconds(me, collectives, comm)
     dist.destroy_process_group()
     gpus = min(me.world, torch.cuda.device_count()) if on_gpu else 0

@@ -17,12 +17,12 @@ def _comparison(report: dict[str, Any]) -> str:
     ]
     for row in report["rows"]:
         sides = (row["r4d"], row["fallback"])
-        figures = "".join(
+        columns = "".join(
             f"{s['time_us']:10.2f}{s['algbw']:8.2f}{s['busbw']:8.2f}{s['wrong']:8}" for s in sides
         )
         ratio = sides[1]["time_us"] / sides[0]["time_us"]
         lines.append(
-            f"  {row['op']:14}{row['size']:11}{row['count']:10}{figures}"
+            f"  {row['op']:14}{row['size']:11}{row['count']:10}{columns}"
             f"{ratio:7.2f}  {row['kernel'] or 'fallback'}"
         )
     eager = ", ".join(f"{name} {time:.1f}" for name, time in report["eager_host_us"].items())
@@ -31,13 +31,13 @@ def _comparison(report: dict[str, Any]) -> str:
     )
 
 
-def _row_tables(report: dict[str, Any]) -> str:
+def _kernel_tables(report: dict[str, Any]) -> str:
     lines = []
     for op, sweep in crossovers.sweeps(report["rows"] + report["closer_rows"]).items():
         names = [crossovers.short(op, name) for name in crossovers.candidates(sweep)]
         widths = [max(len(name) + 2, 12) for name in names]
         heads = "".join(name.rjust(width) for name, width in zip(names, widths, strict=True))
-        lines += ["#", f"# {op} by each row, us", f"# {'input bytes':>12}{heads}  choice"]
+        lines += ["#", f"# {op} by each kernel, us", f"# {'input bytes':>12}{heads}  choice"]
         for row in sweep:
             times = zip(crossovers.times(row).values(), widths, strict=True)
             choices = crossovers.choices_at(report["crossovers"].get(op, []), row["input_bytes"])
@@ -49,7 +49,7 @@ def _row_tables(report: dict[str, Any]) -> str:
 
 
 def tables(report: dict[str, Any]) -> str:
-    return f"{_comparison(report)}\n{_row_tables(report)}"
+    return f"{_comparison(report)}\n{_kernel_tables(report)}"
 
 
 def plot(report: dict[str, Any], path: str) -> None:

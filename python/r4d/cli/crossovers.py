@@ -1,4 +1,7 @@
-"""From the rows of `python -m r4d bench` to the sizes where the winner changes, and their text."""
+"""Finds the sizes at which the fastest kernel changes, and writes them as an R4D_TUNING text.
+
+A row is one op at one size, as in the JSON of `python -m r4d bench`.
+"""
 
 import itertools
 import math
@@ -6,10 +9,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
+import r4d
+
 FALLBACK = "fallback"
-# A time within this of the best counts as equal, and a change of winner must gain as much again.
+# Times within 5% of the best count as equal, and a change of winner must gain another 5%.
 _NOISE = math.log(1.05)
-# Outside these sizes latency alone decides, or bandwidth, so that a winner stays the winner.
+# Latency alone decides below the first size and bandwidth above the second, so the winner stays.
 _SHORT, _LONG = 4 << 10, 8 << 20
 Row = dict[str, Any]
 
@@ -63,6 +68,12 @@ def _crossing(before: Row, after: Row, old: str, new: str) -> int:
     return int(min(max(round(size / step), low // step + 1) * step, high))
 
 
+def _may_be_unavailable(name: str) -> bool:
+    """A direct call cannot take the fallback, and not every group has multicast (NVLS)."""
+    families = {kernel["name"]: kernel["family"] for kernel in r4d.kernels()}
+    return name == FALLBACK or families.get(name) == "multimem"
+
+
 def _bands(sweep: Sequence[Row], names: Sequence[str], end: int | None) -> list[Band]:
     winners, bands, first = _winners(sweep, names), [], 0
     for name, run in itertools.groupby(winners):
@@ -70,9 +81,8 @@ def _bands(sweep: Sequence[Row], names: Sequence[str], end: int | None) -> list[
         below = end
         if stop < len(sweep):
             below = _crossing(sweep[stop - 1], sweep[stop], name, winners[stop])
-        # A direct call cannot take the fallback, nor every group multimem: those need a runner-up.
         others = [other for other in names if other != name]
-        if others and (name == FALLBACK or "multimem" in name):
+        if others and _may_be_unavailable(name):
             for band in _bands(sweep[first:stop], others, below):
                 bands.append(Band(below=band["below"], choices=[name, *band["choices"]]))
         else:
@@ -82,7 +92,7 @@ def _bands(sweep: Sequence[Row], names: Sequence[str], end: int | None) -> list[
 
 
 def find(rows: Iterable[Row]) -> dict[str, list[Band]]:
-    """Each op's bands. Sizes of which a narrow sweep says nothing stay with the cost model."""
+    """Each op's bands. Sizes outside a narrow sweep are left to the cost model."""
     found = {}
     for op, sweep in sweeps(rows).items():
         first, last = sweep[0], sweep[-1]
@@ -129,7 +139,7 @@ def tuning(found: dict[str, list[Band]], world: int, present: str = "") -> str:
     replaced = "|".join(op.replace("_", "") for op in found)
 
     def is_replaced(clause: str) -> bool:
-        # One that also sets a figure, or holds a second op, stays: the later crossovers count.
+        # A clause that also sets a cost parameter or a second op stays. Later clauses override it.
         plain = re.sub("[-_]", "", clause.lower())
         is_ours = re.fullmatch(rf"({replaced}) ?@ ?{world}\b[^@]*", plain)
         return bool(is_ours) and not re.search("link|_us|_gbps", clause.lower())

@@ -22,11 +22,11 @@ def _rank(me: Rank) -> tuple[str | None, bytes, float]:
     kernel = r4d.select("allreduce", world_size=WORLD, dtype="fp32", numel=NUMEL)
     inp, out = me.device.allocate(4 * NUMEL), me.device.allocate(4 * NUMEL)
     me.device.write(inp, _input(me.rank).tobytes())
-    host = BareBuffers(me, max_bytes=2 << 20)
+    buffers = BareBuffers(me, max_bytes=2 << 20)
 
     def calls() -> None:
         for _ in range(CALLS):
-            host.all_reduce(inp, out, NUMEL, FP32)
+            buffers.all_reduce(inp, out, NUMEL, FP32)
 
     replay = me.device.capture(calls)
     for _ in ("warm-up", "timed"):
@@ -36,9 +36,9 @@ def _rank(me: Rank) -> tuple[str | None, bytes, float]:
         replay()
         me.device.synchronize()
         seconds = (time.perf_counter() - start) / CALLS
-    r4d.ar_check(host.flags)
+    r4d.ar_check(buffers.flags)
     result = me.device.read(out, 4 * NUMEL)
-    host.close()
+    buffers.close()
     return kernel, result, seconds
 
 

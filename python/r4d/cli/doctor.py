@@ -16,7 +16,7 @@ from ..testing.ranks import Rank, run_ranks
 
 _WORLDS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
 _SIZES = {"16 KiB": 16 << 10, "8 MiB": 8 << 20}
-_TRIAL_NUMEL = 4096
+_TEST_NUMEL = 4096
 _VARIABLES = (
     "R4D_",
     "CUDA_VISIBLE",
@@ -36,21 +36,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
 
-def _trial(me: Rank) -> dict[str, Any]:
-    """Creation checks every kernel on known answers. One more sum, of random data, follows."""
+def _checked_sum(me: Rank) -> dict[str, Any]:
+    """Creating the communicator self-tests every kernel. One sum of random data follows."""
     inputs = [
-        array("i", random.Random(r).choices(range(1 << 20), k=_TRIAL_NUMEL))
-        for r in range(me.world)
+        array("i", random.Random(r).choices(range(1 << 20), k=_TEST_NUMEL)) for r in range(me.world)
     ]
     try:
         with r4d.Communicator(
             me.rank, me.world, me.device.name, exchange=me.exchange, timeout=30, exact=False
         ) as comm:
-            raw = comm.allocate(4 * _TRIAL_NUMEL)
-            x = r4d.Array.at(raw.address, _TRIAL_NUMEL, "i32", raw.device)
+            raw = comm.allocate(4 * _TEST_NUMEL)
+            x = r4d.Array.at(raw.address, _TEST_NUMEL, "i32", raw.device)
             me.device.write(x.address, inputs[me.rank].tobytes())
             comm.all_reduce(x, x, stream=me.device.stream)
-            got = me.device.read(x.address, 4 * _TRIAL_NUMEL)
+            got = me.device.read(x.address, 4 * _TEST_NUMEL)
             comm.check()
     except r4d.Error as error:
         return {"ok": False, "problem": str(error)}
@@ -61,7 +60,7 @@ def _trial(me: Rank) -> dict[str, Any]:
 
 def _self_test(name: str, world: int) -> dict[str, Any]:
     try:
-        outcomes = run_ranks(_trial, world, on_gpu=name != "host", patience=120)
+        outcomes = run_ranks(_checked_sum, world, on_gpu=name != "host", patience=120)
     except r4d.Error as error:
         outcomes = [{"ok": False, "problem": str(error)}]
     return {"platform": name, "ranks": world, **min(outcomes, key=lambda outcome: outcome["ok"])}
@@ -69,7 +68,7 @@ def _self_test(name: str, world: int) -> dict[str, Any]:
 
 def _choices() -> list[dict[str, Any]]:
     def answer(op: str, world: int, size: int, comm: int) -> dict[str, Any]:
-        # A reduce-scatter needs equal shards, and the fused norm whole packs.
+        # A reduce-scatter needs equal shards, and the fused norm whole 16-byte vectors.
         numel = size // 2 - size // 2 % (8 * world)
         kernel = r4d.select(op, world_size=world, dtype="bf16", numel=numel, comm=comm)
         return {
@@ -83,7 +82,7 @@ def _choices() -> list[dict[str, Any]]:
 
     questions = [
         ("allreduce", 0),
-        *((op, 1) for op in dict.fromkeys(row["op"] for row in r4d.kernels())),
+        *((op, 1) for op in dict.fromkeys(kernel["op"] for kernel in r4d.kernels())),
     ]
     return [
         answer(op, world, size, comm)
@@ -96,11 +95,11 @@ def _choices() -> list[dict[str, Any]]:
 def _examine() -> dict[str, Any]:
     platforms = queries.survey()
     platforms["hip"]["notice"] = _AMD_NOTICE
-    trials = [("host", 2)]
+    tests = [("host", 2)]
     for name, about in platforms.items():
         if about.get("chosen") and about["usable"]:
             gpus = sum(not gpu["problem"] for gpu in about["devices"])
-            trials.append((name, min(max(gpus, 2), 16)))
+            tests.append((name, min(max(gpus, 2), 16)))
     return {
         "version": r4d.__version__,
         "abi": r4d.abi_version(),
@@ -109,7 +108,7 @@ def _examine() -> dict[str, Any]:
         "system": platform.platform(),
         "environment": {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)},
         "platforms": platforms,
-        "self_tests": [_self_test(*trial) for trial in trials],
+        "self_tests": [_self_test(*test) for test in tests],
         "choices": _choices(),
     }
 
@@ -150,12 +149,12 @@ def _show(report: dict[str, Any]) -> None:
     for name, value in report["environment"].items():
         print(f"{name}={value!r}")
     for test in report["self_tests"]:
-        verdict = (
+        outcome = (
             f"passed (link {test['link']}, multimem {'on' if test['multimem'] else 'off'})"
             if test["ok"]
             else f"FAILED: {test['problem']}"
         )
-        print(f"self-test, {test['ranks']} processes on {test['platform']}: {verdict}")
+        print(f"self-test, {test['ranks']} processes on {test['platform']}: {outcome}")
 
     print("\nwhat select answers for bf16:")
     groups: dict[tuple[str, int, str], list[int]] = {}
