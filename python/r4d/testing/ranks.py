@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import Error
 from .device import Cpu, Gpu, gpu_count
 
-_SLOT_BYTES = 1 << 16
+_MESSAGE_BYTES = 1 << 16
 # Children of a server that has never touched a GPU start quickly, and may use one.
 _PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -27,12 +27,12 @@ def asks_for_cpu() -> bool:
     return _named_platform() in ("host", "cpu")
 
 
-class _Board:
-    """Shared memory through which the ranks swap small objects."""
+class _Shared:
+    """Shared memory through which the ranks exchange small objects."""
 
     def __init__(self, world: int, patience: float | None) -> None:
         self.barrier = _PROCESSES.Barrier(world, timeout=patience)
-        self.slots = [_PROCESSES.RawArray("c", _SLOT_BYTES) for _ in range(world)]
+        self.messages = [_PROCESSES.RawArray("c", _MESSAGE_BYTES) for _ in range(world)]
 
 
 @dataclass
@@ -40,16 +40,16 @@ class Rank:
     rank: int
     world: int
     device: Cpu | Gpu
-    _board: _Board
+    _shared: _Shared
 
     def barrier(self) -> None:
-        self._board.barrier.wait()
+        self._shared.barrier.wait()
 
     def exchange(self, mine: Any) -> list[Any]:
         """Every rank's object, in rank order."""
-        self._board.slots[self.rank].raw = pickle.dumps(mine)
+        self._shared.messages[self.rank].raw = pickle.dumps(mine)
         self.barrier()
-        everyones = [pickle.loads(slot.raw) for slot in self._board.slots]
+        everyones = [pickle.loads(message.raw) for message in self._shared.messages]
         self.barrier()
         return everyones
 
@@ -61,7 +61,7 @@ class _Job:
     world: int
     on_gpu: bool
     environment: dict[str, str]
-    board: _Board
+    shared: _Shared
 
     def run_process(self, ranks: Sequence[int], report: Connection) -> None:
         os.environ.clear()
@@ -75,11 +75,11 @@ class _Job:
             # First, so that r4d finds the HIP runtime of a torch which the body's module imports.
             body, arguments = pickle.loads(self.pickled_call)
             device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
-            return body(Rank(rank, self.world, device, self.board), *arguments), None
+            return body(Rank(rank, self.world, device, self.shared), *arguments), None
         except threading.BrokenBarrierError:
             return None, "another rank failed or never came"
         except BaseException:
-            self.board.barrier.abort()
+            self.shared.barrier.abort()
             return None, traceback.format_exc()
 
 
@@ -91,8 +91,14 @@ def run_ranks(
     threads: bool = False,
     environment: dict[str, str] | None = None,
     patience: float | None = 300,
+    victim: int | None = None,
 ) -> list[Any]:
-    """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few."""
+    """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few.
+
+    Ranks that take longer than `patience` seconds are killed. That is not safe under MPS, so pass
+    None there. The process of rank `victim` is expected to die, and then its result is None. It
+    must die outside `barrier` and `exchange`, which hold a lock, and no rank may call them later.
+    """
     settings = {
         **os.environ,
         "R4D_PLATFORM": "host" if not on_gpu else "auto" if asks_for_cpu() else _named_platform(),
@@ -100,16 +106,18 @@ def run_ranks(
         **({"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "32"} if threads else {}),
         **(environment or {}),
     }
-    job = _Job(pickle.dumps((body, arguments)), world, on_gpu, settings, _Board(world, patience))
-    running = {}
+    job = _Job(pickle.dumps((body, arguments)), world, on_gpu, settings, _Shared(world, patience))
+    running, ranks_of = {}, {}
     for ranks in [range(world)] if threads else [[rank] for rank in range(world)]:
         reader, writer = _PROCESSES.Pipe(duplex=False)
         running[reader] = _PROCESSES.Process(
             target=job.run_process, args=(ranks, writer), daemon=True
         )
+        ranks_of[reader] = ranks
         running[reader].start()
         writer.close()
 
+    outcomes: dict[int, tuple[Any, str | None]]
     outcomes = dict.fromkeys(range(world), (None, "it died, or ran out of time"))
     pending = list(running)
     while pending and (ready := wait(pending, patience)):
@@ -118,7 +126,10 @@ def run_ranks(
             try:
                 outcomes.update(reader.recv())
             except EOFError:
-                job.board.barrier.abort()
+                if victim is not None and ranks_of[reader] == [victim]:
+                    outcomes[victim] = None, None
+                else:
+                    job.shared.barrier.abort()
     for reader, process in running.items():
         if reader in pending:
             process.kill()
