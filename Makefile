@@ -18,8 +18,6 @@ TORCH := .tools/torch
 TORCH_PYTHON := $(TORCH)/bin/python
 BENCH_PYTHON ?= $(TORCH_PYTHON)
 NEEDS_TORCH := $(if $(filter $(TORCH_PYTHON),$(BENCH_PYTHON)),$(TORCH)/installed)
-BENCHES := $(patsubst %.cu,build/bench_%,$(notdir $(wildcard benches/*.cu tests/soak/*.cu)))
-vpath %.cu benches tests/soak
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
 	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/abi/released/include)
 
@@ -52,23 +50,27 @@ qualify-amd: library $(VENV)/test
 bench: nvidia-gpu prebuilt $(NCCL) $(NEEDS_TORCH) $(VENV)/plot
 	LD_LIBRARY_PATH="$(abspath $(dir $(NCCL))):$$LD_LIBRARY_PATH" PYTHON=$(BENCH_PYTHON) \
 		RECORDS=build/bench.jsonl benches/run $(BENCH_FLAGS)
-	$(VENV)/bin/python -m benches.compare.plot build/bench.jsonl build/bench.svg
+	$(VENV)/bin/python -m benches.plot build/bench.jsonl build/bench.svg
 
 # Before the downloads.
 nvidia-gpu:
 	@nvidia-smi -L || { echo "'make bench-cpu' needs no NVIDIA GPU; this does." >&2; false; }
 
 # All that tests/run-gpu-suite needs.
-prebuilt: library $(BENCHES) build/bench_kernels.so
+prebuilt: library build/bench_kernels.so build/bench_repeat.so build/test_soak.so \
+	build/test_late_rank.so
 
-BENCH_NVCC = "$(NVCC)" -O3 -std=c++17 -gencode=arch=compute_80,code=sm_80 \
+BENCH_NVCC = "$(NVCC)" -O3 -std=c++17 -shared -Xcompiler -fPIC -gencode=arch=compute_80,code=sm_80 \
 	-gencode=arch=compute_90,code=[sm_90,compute_90] -L"$(dir $(NVCC))../lib"
 
-build/bench_%: %.cu $(wildcard benches/*.h) include/r4d.h | library
-	$(BENCH_NVCC) -Iinclude $< -o $@ -ldl -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
+build/test_%.so: tests/soak/%.cu $(wildcard tests/soak/*.h) include/r4d.h | library
+	$(BENCH_NVCC) -Iinclude $< -o $@ -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
 
-build/bench_kernels.so: benches/compare/kernels.cu benches/baselines.h | library
-	$(BENCH_NVCC) -shared -Xcompiler -fPIC $< -o $@
+build/bench_kernels.so: benches/kernels.cu benches/baselines.h | library
+	$(BENCH_NVCC) $< -o $@
+
+build/bench_repeat.so: benches/repeat.c | library
+	$(CC) -O2 -Wall -shared -fPIC $< -o $@
 
 include packaging/install.mk benches/cpu.mk
 

@@ -1,6 +1,11 @@
-// Two kernels to measure against: the usual flag-push all-reduce, and a sum with no communication.
+// Kernels to measure against: a sum with no communication (the floor), the usual flag-push
+// all-reduce, an RMSNorm on its own, and an empty kernel.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#include <cub/block/block_reduce.cuh>
 #include <cuda/atomic>
 
 template <class T>
@@ -78,3 +83,42 @@ __global__ void __launch_bounds__(1024) flag_push(const __grid_constant__ Baseli
   }
   if (threadIdx.x == 0) job.rounds[blockIdx.x] = round;
 }
+
+using bf16 = __nv_bfloat16;
+// kernels.py has the same row length.
+constexpr int kCols = 5120, kRowVectors = kCols / 8;
+
+// One block normalises one row, in registers. One reduction serves both the norm and the scale.
+__global__ void __launch_bounds__(kRowVectors)
+    separate_norm(const Vector<bf16>* sum, const Vector<bf16>* residual, const Vector<bf16>* weight,
+                  uint2* q, float* scale_out, Vector<bf16>* residual_out, float eps) {
+  using Reduce = cub::BlockReduce<float2, kRowVectors>;
+  __shared__ Reduce::TempStorage storage;
+  __shared__ float2 total;
+  const int i = blockIdx.x * kRowVectors + threadIdx.x;
+  const Vector<bf16> y = sum[i], r = residual[i], w = weight[threadIdx.x];
+  Vector<bf16> v;
+  float weighted[8];
+  float2 own{};
+  for (int k = 0; k < 8; ++k) {
+    const float value = float(y.element[k]) + float(r.element[k]);
+    v.element[k] = bf16(value), weighted[k] = value * (1 + float(w.element[k]));
+    own = {own.x + value * value, fmaxf(own.y, fabsf(weighted[k]))};
+  }
+  residual_out[i] = v;
+  own = Reduce(storage).Reduce(
+      own, [](float2 a, float2 b) { return float2{a.x + b.x, fmaxf(a.y, b.y)}; });
+  if (threadIdx.x == 0) total = own;
+  __syncthreads();
+  const float factor = rsqrtf(total.x / kCols + eps);
+  const float scale = fmaxf(float(bf16(total.y * factor)) / 448, 1.0f / (448 * 512)),
+              inverse = 1 / scale;
+  if (threadIdx.x == 0) scale_out[blockIdx.x] = scale;
+  const auto four = [&](const float* x) {
+    const auto one = [&](int k) { return float(bf16(x[k] * factor)) * inverse; };
+    return __nv_fp8x4_e4m3(float4{one(0), one(1), one(2), one(3)}).__x;
+  };
+  q[i] = {four(weighted), four(weighted + 4)};
+}
+
+__global__ void empty_kernel(void*) {}

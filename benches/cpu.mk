@@ -1,16 +1,11 @@
-# The CPU platform beside Open MPI (Debian's openmpi-bin and libopenmpi-dev), on two idle cores.
-MPICXX ?= mpicxx
+# The CPU platform beside Open MPI (Debian's openmpi-bin), on two idle cores.
 # Shared memory, copied in user space, which is Open MPI's faster way; and no network but loopback.
 MPIRUN ?= mpirun -n 2 --bind-to core --mca pml ob1 --mca btl self,vader \
 	--mca btl_vader_single_copy_mechanism none --mca oob_tcp_if_include lo
 
 .PHONY: bench-cpu
 
-bench-cpu: library build/bench_cpu
-	for collective in all_reduce reduce_scatter all_gather; do \
-		$(MPIRUN) build/bench_cpu $$collective build/r4d.so || exit; \
-	done
-
-build/bench_cpu: benches/cpu.cpp include/r4d.h
-	mkdir -p $(@D)
-	$(MPICXX) -O2 -std=c++17 -Wall -DOMPI_SKIP_MPICXX -Iinclude $< -o $@ -ldl
+bench-cpu: library build/bench_repeat.so
+	: >build/bench-cpu.jsonl
+	PYTHONPATH=python $(MPIRUN) $(PYTHON) -m benches.cpu build/bench-cpu.jsonl; status=$$?; \
+		$(PYTHON) -m benches.report build/bench-cpu.jsonl --dtypes fp32 && exit $$status

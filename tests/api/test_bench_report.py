@@ -22,7 +22,7 @@ def record(contender, time, size=KIB, ranks=2, dtype="bf16", variant=""):
     }
 
 
-def field(ours, nccl, symmetric, torch, **case):
+def contenders(ours, nccl, symmetric, torch, **case):
     times = {"r4d": ours, "nccl": nccl, "nccl-symmetric": symmetric, "torch": torch}
     return [record(name, time, **case) for name, time in times.items()]
 
@@ -32,7 +32,7 @@ def lines(tmp_path):
     def starting_with(start, records):
         path = tmp_path / "records.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        command = [sys.executable, "-m", "benches.compare.report", path]
+        command = [sys.executable, "-m", "benches.report", path]
         report = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
         return "\n".join(line for line in report.splitlines() if line.startswith(start))
 
@@ -40,9 +40,9 @@ def lines(tmp_path):
 
 
 def test_the_worst_case_in_range_decides_against_the_fastest_peer(lines):
-    records = field(1, 9, 3, 4) + field(9, 9, 9, 9, size=512 * KIB)
+    records = contenders(1, 9, 3, 4) + contenders(9, 9, 9, 9, size=512 * KIB)
     assert "met: 3.00 (1 KiB bf16, nccl-symmetric)" in lines(SMALL, records)
-    records += field(2, 9, 8, 7, size=128 * KIB, dtype="fp32")
+    records += contenders(2, 9, 8, 7, size=128 * KIB, dtype="fp32")
     records.append(record("torch", 3, size=128 * KIB, dtype="fp32", variant="other"))
     assert "**missed**: 1.50 (128 KiB fp32, torch)" in lines(SMALL, records)
 
@@ -55,7 +55,7 @@ def test_the_floor_is_a_limit_from_above(lines):
 
 
 def test_eight_ranks_need_only_be_ahead_but_of_every_peer_that_runs(lines):
-    records = [r for n in (4, 8) for r in field(10, 20, 11, "skipped", size=MIB, ranks=n)]
+    records = [r for n in (4, 8) for r in contenders(10, 20, 11, "skipped", size=MIB, ranks=n)]
     cells = "| met: 2.00 (1 MiB bf16, nccl) | met: 1.10 (1 MiB bf16, nccl-symmetric) |"
     assert lines(LARGE, records).endswith(cells)
 
@@ -63,13 +63,13 @@ def test_eight_ranks_need_only_be_ahead_but_of_every_peer_that_runs(lines):
 @pytest.mark.parametrize(
     "records",
     [
-        field(1, 9, 9, "failed"),
-        field(1, 9, 9, 9)[:-1],
-        [*field(1, 9, 9, 9), record("torch", "failed", variant="other")],
-        field(1, 9, 9, 9) + field("failed", 9, 9, 9, size=4 * KIB),
+        contenders(1, 9, 9, "failed"),
+        contenders(1, 9, 9, 9)[:-1],
+        [*contenders(1, 9, 9, 9), record("torch", "failed", variant="other")],
+        contenders(1, 9, 9, 9) + contenders("failed", 9, 9, 9, size=4 * KIB),
     ],
 )
-def test_a_lacking_time_meets_no_target(lines, records):
+def test_a_missing_time_meets_no_target(lines, records):
     assert "**incomplete**" in lines(SMALL, records)
 
 

@@ -1,16 +1,16 @@
 // Millions of mixed calls, eager and replayed, with random skew and every result checked on the
-// device. Then the time that abort() takes to free a waiting kernel.
-//
-//   benches/with-mps build/bench_soak [calls [ranks...]]     The rank counts share the calls.
+// device. Then the time that abort() takes to free a waiting kernel. soak.py runs this test.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstdio>
+#include <future>
 #include <optional>
 #include <random>
 #include <string>
 #include <thread>
 
-#include "../../benches/bare_host.h"
+#include "bare_buffers.h"
 #include "soak_data.h"
 
 using Clock = std::chrono::steady_clock;
@@ -30,13 +30,14 @@ r4d_status broadcasting(r4d_comm* comm, const void*, void* out, uint64_t numel, 
   return r4d_comm_broadcast(comm, out, numel, dtype, root, nullptr, stream);
 }
 
-struct Row {
+// The kernels that the soak calls. Nothing else in the soak lists them.
+struct Kernel {
   Op op;
   // Null for the fused and the bare entries.
   Reducing* function;
   bool takes_integers;
 };
-const Row kRows[] = {
+const Kernel kKernels[] = {
     {kAllreduce, r4d_comm_all_reduce, true},
     {kAllreduce, r4d_allreduce_lamport, true},
     {kAllreduce, r4d_allreduce_twoshot_lamport, true},
@@ -56,18 +57,17 @@ const Row kRows[] = {
     {kAllreduce, nullptr, false},
     {kCompressed, nullptr, false},
 };
-// From the end: one row needs two ranks, two need at most three, and two are fused.
-constexpr int kThreeRankRows = std::size(kRows) - 1, kCommRows = kThreeRankRows - 2,
-              kPlainRows = kCommRows - 2;
+// From the end: one entry needs two ranks, two need at most three, and two are fused.
+constexpr int kThreeRankKernels = std::size(kKernels) - 1, kCommKernels = kThreeRankKernels - 2,
+              kPlainKernels = kCommKernels - 2;
 constexpr Word kNormWords = 384;
 
 r4d_comm* connect(const Rank& me, uint64_t max_bytes = 0) {
-  const std::string name = "r4d soak " + std::to_string(getppid());
-  const r4d_config config{sizeof config, me.rank, me.world, nullptr, max_bytes, 5000, 1};
-  r4d_comm* comm;
-  me.barrier();
-  R4D(r4d_comm_create(&config, name.c_str(), &comm));
-  return comm;
+  r4d_config config{};
+  config.max_bytes = max_bytes;
+  config.timeout_ms = 5000;
+  config.inexact = 1;
+  return me.connect(config);
 }
 
 class Soak {
@@ -75,15 +75,15 @@ class Soak {
   explicit Soak(const Rank& me)
       : me_(me),
         comm_(connect(me)),
-        cramped_(connect(me, 256 << 10)),
+        small_comm_(connect(me, 256 << 10)),
         common_(me.world),
         own_(100 * me.world + me.rank),
-        tally_(static_cast<Tally*>(me.allocate(sizeof(Tally)))),
+        progress_(static_cast<Progress*>(me.allocate(sizeof(Progress)))),
         jobs_(static_cast<Job*>(me.allocate(kBatches * kJobs * sizeof(Job)))) {
     arenas_[0] = me.allocate(4 * kArenaWords);
     R4D(r4d_comm_alloc(comm_, 4 * kArenaWords, &arenas_[1], &buffer_));
     CUDA(cudaDeviceGetAttribute(&most_shared_, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0));
-    CUDA(cudaFuncSetAttribute(dawdle, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_));
+    CUDA(cudaFuncSetAttribute(delay, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_));
     if (me.world <= 3) bare_.emplace(me);
   }
 
@@ -92,18 +92,18 @@ class Soak {
     std::vector<Batch> batches{draw(0)};
     batches[0].calls.clear();
     enqueue(batches[0]);
-    if (!tally().wrong) fail("soak", "the check cannot fail");
-    CUDA(cudaMemsetAsync(tally_, 0, sizeof(Tally), me_.stream));
+    if (!progress().wrong) fail("soak", "the check cannot fail");
+    CUDA(cudaMemsetAsync(progress_, 0, sizeof(Progress), me_.stream));
 
     const Clock::time_point start = Clock::now();
     for (unsigned long long done = 0, shown = 0; done < calls;) {
       run_new_batches(std::min<long long>(kBatches * kRunsPerBatch, (calls - done) / kJobs + 1));
-      const Tally now = tally();
-      for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_check(comm));
+      const Progress now = progress();
+      for (r4d_comm* comm : {comm_, small_comm_}) R4D(r4d_comm_check(comm));
       if (bare_) R4D(r4d_ar_check(bare_->flags[me_.rank]));
       if (now.wrong) {
-        fprintf(stderr, "rank %d, row %d, dtype %d, %u words a shard: ", me_.rank, now.culprit.row,
-                now.culprit.dtype, now.culprit.shard);
+        fprintf(stderr, "rank %d, kernel %d, dtype %d, %u words a shard: ", me_.rank,
+                now.first_wrong.kernel, now.first_wrong.dtype, now.first_wrong.shard);
         fail("soak", "WRONG RESULT");
       }
       done = now.checked;
@@ -113,16 +113,17 @@ class Soak {
       fflush(stdout);
     }
     me_.barrier();
-    for (r4d_comm* comm : {comm_, cramped_}) R4D(r4d_comm_close(comm));
+    for (r4d_comm* comm : {comm_, small_comm_}) R4D(r4d_comm_close(comm));
     R4D(r4d_buffer_free(buffer_));
   }
 
  private:
-  // Its calls follow one another with nothing between, except where this rank dawdles.
+  // A batch's calls follow one another with nothing between, except where this rank inserts a
+  // delay.
   struct Batch {
     Job* on_device;
     std::vector<Job> calls;
-    std::vector<bool> dawdles;
+    std::vector<bool> delays;
     std::vector<r4d_comm*> comms;
   };
 
@@ -131,13 +132,13 @@ class Soak {
     size_t used = 0;
     for (int k = 0; k < kJobs; ++k) {
       Job job{};
-      job.row = common_() % (me_.world == 2 ? std::size(kRows)
-                             : bare_        ? kThreeRankRows
-                                            : kCommRows);
-      job.op = kRows[job.row].op, job.root = common_() % me_.world;
+      job.kernel = common_() % (me_.world == 2 ? std::size(kKernels)
+                                : bare_        ? kThreeRankKernels
+                                               : kCommKernels);
+      job.op = kKernels[job.kernel].op, job.root = common_() % me_.world;
       const int dtypes[] = {R4D_DTYPE_BF16, R4D_DTYPE_FP32, R4D_DTYPE_U32};
       job.dtype =
-          dtypes[job.op >= kAllGather ? 2 : common_() % (2 + kRows[job.row].takes_integers)];
+          dtypes[job.op >= kAllGather ? 2 : common_() % (2 + kKernels[job.kernel].takes_integers)];
 
       // Mostly the sizes of a decode step. A long message leaves room for the short ones after it.
       const bool is_long = common_() % 64 == 0 && used < kArenaWords / 2;
@@ -156,9 +157,9 @@ class Soak {
         job.in_words = job.shard * (job.root + 1), job.out_words = 66 * (job.root + 1);
       }
 
-      const bool is_shared = common_() % 2;
+      const bool is_registered = common_() % 2;
       const auto place = [&](size_t count) {
-        Word* arena = static_cast<Word*>(arenas_[is_shared && own_() % 16]);
+        Word* arena = static_cast<Word*>(arenas_[is_registered && own_() % 16]);
         const size_t first = used + (own_() % 16 ? 0 : own_() % 4);
         used += (count + 11) / 4 * 4;
         return arena + first;
@@ -166,8 +167,8 @@ class Soak {
       job.in = place(job.in_words), job.out = place(job.out_words);
       if (job.op == kBroadcast || (job.op == kAllreduce && own_() % 4 == 0)) job.in = job.out;
       batch.calls.push_back(job);
-      batch.dawdles.push_back(own_() % 16 == 0);
-      batch.comms.push_back(is_long && !is_shared ? cramped_ : comm_);
+      batch.delays.push_back(own_() % 16 == 0);
+      batch.comms.push_back(is_long && !is_registered ? small_comm_ : comm_);
     }
     CUDA(cudaMemcpyAsync(batch.on_device, batch.calls.data(), kJobs * sizeof(Job),
                          cudaMemcpyHostToDevice, me_.stream));
@@ -177,14 +178,14 @@ class Soak {
 
   void enqueue(const Batch& batch) const {
     const dim3 grid(16, kJobs);
-    next_round<<<1, 1, 0, me_.stream>>>(tally_);
-    produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
+    next_round<<<1, 1, 0, me_.stream>>>(progress_);
+    produce<<<grid, 256, 0, me_.stream>>>(batch.on_device, progress_, me_.rank, me_.world);
     for (size_t k = 0; k < batch.calls.size(); ++k) {
       const Job& job = batch.calls[k];
-      if (batch.dawdles[k])
-        dawdle<<<1, 1, k % 2 * most_shared_, me_.stream>>>(tally_, k * kMostRanks + me_.rank);
+      if (batch.delays[k])
+        delay<<<1, 1, k % 2 * most_shared_, me_.stream>>>(progress_, k * kMostRanks + me_.rank);
       const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
-      if (Reducing* function = kRows[job.row].function) {
+      if (Reducing* function = kKernels[job.kernel].function) {
         const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
         R4D(function(batch.comms[k], job.in, job.out, numel, job.dtype, option, me_.stream));
       } else if (job.op != kAllreduce) {
@@ -193,7 +194,7 @@ class Soak {
         bare_->all_reduce(job.in, job.out, numel, job.dtype, 4 + k % 45);
       }
     }
-    inspect<<<grid, 256, 0, me_.stream>>>(batch.on_device, tally_, me_.rank, me_.world);
+    check_outputs<<<grid, 256, 0, me_.stream>>>(batch.on_device, progress_, me_.rank, me_.world);
     CUDA(cudaGetLastError());
   }
 
@@ -257,50 +258,50 @@ class Soak {
     for (cudaGraphExec_t graph : graphs) CUDA(cudaGraphExecDestroy(graph));
   }
 
-  Tally tally() const {
-    Tally copy;
-    CUDA(cudaMemcpyAsync(&copy, tally_, sizeof copy, cudaMemcpyDeviceToHost, me_.stream));
+  Progress progress() const {
+    Progress copy;
+    CUDA(cudaMemcpyAsync(&copy, progress_, sizeof copy, cudaMemcpyDeviceToHost, me_.stream));
     CUDA(cudaStreamSynchronize(me_.stream));
     return copy;
   }
 
   const Rank& me_;
   r4d_comm* const comm_;
-  // Its workspace is small, so a long message takes many steps, which reuse the scratch.
-  r4d_comm* const cramped_;
-  // One draws alike on all ranks.
+  // This one has a small workspace, so a long message takes many steps, which reuse the scratch.
+  r4d_comm* const small_comm_;
+  // `common_` draws the same numbers on all ranks, and `own_` different ones.
   std::mt19937 common_, own_;
-  Tally* const tally_;
+  Progress* const progress_;
   Job* const jobs_;
-  // Ordinary, then shared.
+  // Ordinary memory, then registered memory.
   void* arenas_[2];
   r4d_buffer* buffer_;
   int most_shared_;
-  void *const zeros_ = me_.allocate(4 * kNormWords), *const unchecked_ = me_.allocate(
-                                                         4 * (kMostWords + kNormWords));
+  void* const zeros_ = me_.allocate(4 * kNormWords);
+  void* const unchecked_ = me_.allocate(4 * (kMostWords + kNormWords));
   std::optional<BareBuffers> bare_;
 };
 
-// For each row, the last rank stays away and a second thread of rank 0 aborts.
+// For each kernel, the last rank makes no call and a second thread of rank 0 aborts.
 void time_aborts(const Rank& me) {
   const size_t numel = 8192 * me.world;
   void *in = me.allocate(4 * numel), *out = me.allocate(4 * numel * me.world);
   std::chrono::duration<double, std::milli> longest{};
-  for (int row = 0; row < kPlainRows; ++row) {
+  for (int kernel = 0; kernel < kPlainKernels; ++kernel) {
     r4d_comm* comm = connect(me);
     Clock::time_point asked, freed;
     const bool waits = me.rank < me.world - 1;
     me.barrier();
-    std::thread other([&] {
+    std::future<void> aborter = std::async(std::launch::async, [&] {
       if (me.rank > 0) return;
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
       asked = Clock::now();
       R4D(r4d_comm_abort(comm));
     });
-    if (waits) kRows[row].function(comm, in, out, numel, R4D_DTYPE_FP32, 0, me.stream);
+    if (waits) kKernels[kernel].function(comm, in, out, numel, R4D_DTYPE_FP32, 0, me.stream);
     CUDA(cudaStreamSynchronize(me.stream));
     if (waits) freed = Clock::now();
-    other.join();
+    aborter.get();
     if (waits && r4d_comm_check(comm) != (me.rank == 0 ? R4D_ABORTED : R4D_PEER_FAILED))
       fail("abort", "the wait ended for another reason");
     asked = me.exchange(asked)[0];
@@ -309,16 +310,10 @@ void time_aborts(const Rank& me) {
     R4D(r4d_comm_close(comm));
   }
   if (me.rank == 0) printf("abort() freed every waiting rank within %.1f ms\n", longest.count());
+  fflush(stdout);
 }
 
-int main(int argc, char** argv) {
-  const long long calls = argc > 1 ? atof(argv[1]) : 1e7;
-  if (calls <= 0) fail("usage", "bench_soak [calls [ranks...]]");
-  const std::vector<int> chosen = worlds(argc - 1, argv + 1, {2, 3, 4}, kMostRanks);
-  for (int world : chosen) {
-    run_ranks(world, [&](const Rank& me) {
-      Soak(me).run((calls + chosen.size() - 1) / chosen.size());
-      time_aborts(me);
-    });
-  }
+void test(const Rank& me, long long calls) {
+  Soak(me).run(calls);
+  time_aborts(me);
 }

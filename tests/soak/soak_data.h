@@ -1,7 +1,7 @@
 // The soak's own kernels: new inputs for every call, the check of every output, and the skew.
 #pragma once
 
-#include "../../benches/ranks.h"
+#include "rank.h"
 
 using Word = uint32_t;
 // The norm's output here is its new residual, which is the plain sum. The sampler's `root` + 1 rows
@@ -13,15 +13,15 @@ struct Job {
   Word *in, *out;
   Word shard, in_words, out_words;
   Op op;
-  int row, dtype, root;
+  int kernel, dtype, root;
 };
 
-struct Tally {
+struct Progress {
   unsigned long long checked;
   // Counts the batches, so that a replay gets new data.
   Word round;
   Word wrong;
-  Job culprit;
+  Job first_wrong;
 };
 
 constexpr Word kUnwritten = 0xfefefefe;
@@ -79,12 +79,12 @@ __device__ inline Word sum(const Job& job, Word salt, int first, int end, Word i
   return job.dtype == R4D_DTYPE_FP32 ? __float_as_uint(float(low)) : two_bf16(low, high);
 }
 
-__global__ void next_round(Tally* tally) { ++tally->round; }
+__global__ void next_round(Progress* progress) { ++progress->round; }
 
-// In these two, a row of the grid takes one job.
-__global__ void produce(const Job* jobs, const Tally* tally, int rank, int world) {
+// In `produce` and `check_outputs`, blockIdx.y is the job.
+__global__ void produce(const Job* jobs, const Progress* progress, int rank, int world) {
   const Job job = jobs[blockIdx.y];
-  const Word salt = mix(tally->round, blockIdx.y);
+  const Word salt = mix(progress->round, blockIdx.y);
   const Word first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
   for (Word i = first; i < job.in_words; i += step)
     job.in[i] =
@@ -93,9 +93,9 @@ __global__ void produce(const Job* jobs, const Tally* tally, int rank, int world
     job.out[i] = kUnwritten;
 }
 
-__global__ void inspect(const Job* jobs, Tally* tally, int rank, int world) {
+__global__ void check_outputs(const Job* jobs, Progress* progress, int rank, int world) {
   const Job job = jobs[blockIdx.y];
-  const Word salt = mix(tally->round, blockIdx.y);
+  const Word salt = mix(progress->round, blockIdx.y);
   const Word first = blockIdx.x * blockDim.x + threadIdx.x, step = gridDim.x * blockDim.x;
   for (Word i = first; i <= job.out_words; i += step) {
     Word expected = kUnwritten;
@@ -107,17 +107,19 @@ __global__ void inspect(const Job* jobs, Tally* tally, int rank, int world) {
       const int source = job.op == kBroadcast ? job.root : i / job.shard;
       expected = sum(job, salt, source, source + 1, i % job.shard);
     }
-    if (job.out[i] != expected && atomicExch(&tally->wrong, 1u) == 0) tally->culprit = job;
+    if (job.out[i] != expected && atomicExch(&progress->wrong, 1u) == 0)
+      progress->first_wrong = job;
   }
-  if (first == 0) atomicAdd(&tally->checked, 1ull);
+  if (first == 0) atomicAdd(&progress->checked, 1ull);
 }
 
-// Mostly a few microseconds, at times tens, and rarely so long that the peers' waits look around.
-// The soak also starts it with all of a multiprocessor's shared memory, as a matrix product might.
-__global__ void dawdle(const Tally* tally, Word place) {
-  const Word dice = mix(tally->round, place);
-  const Word most = dice % 16384 == 0 ? 1 << 23 : dice % 64 == 0 ? 1 << 17 : 1 << 12;
-  const long long end = clock64() + mix(dice, 1) % most;
+// Mostly a few microseconds, at times tens, and rarely so long that the peers poll their abort
+// flags. The soak also starts it with all of a multiprocessor's shared memory, as a matrix product
+// might.
+__global__ void delay(const Progress* progress, Word place) {
+  const Word random = mix(progress->round, place);
+  const Word most = random % 16384 == 0 ? 1 << 23 : random % 64 == 0 ? 1 << 17 : 1 << 12;
+  const long long end = clock64() + mix(random, 1) % most;
   while (clock64() < end) {
   }
 }

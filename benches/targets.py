@@ -8,7 +8,7 @@ from .records import Results
 
 _NCCL, _FLOOR = ("nccl", "nccl-symmetric"), ("floor",)
 _SMALL, _TINY, _MEDIUM, _LARGE = (0, 128 * KIB), (0, 16 * KIB), (0, 8 * MIB), (MIB, 64 * MIB)
-# From this many ranks on, it is enough to be ahead, but of every peer.
+# From this many ranks on, the target is only to be faster than every peer.
 MANY_RANKS = 8
 
 
@@ -19,7 +19,7 @@ class Target:
     ours: str
     rivals: tuple[str, ...]
     ratio: float
-    """The least of the fastest rival's time over ours; for the floor, the most of ours over its."""
+    """A minimum for the fastest rival's time over ours, or a maximum for ours over the floor's."""
 
     @property
     def is_limit(self) -> bool:
@@ -48,13 +48,13 @@ class Ratio(NamedTuple):
     rival: str
 
 
-class Verdict(NamedTuple):
+class Score(NamedTuple):
     word: str
-    """Met, missed, or incomplete: not missed, but a time is lacking that should be there."""
+    """Met, missed, or incomplete, which means that nothing missed but some time is missing."""
     worst: Ratio | None
 
 
-def judge(target: Target, results: Results, ranks: int) -> Verdict | None:
+def judge(target: Target, results: Results, ranks: int) -> Score | None:
     """None if the target does not apply, or was not run."""
     if ranks >= MANY_RANKS:
         if target.is_limit:
@@ -62,26 +62,26 @@ def judge(target: Target, results: Results, ranks: int) -> Verdict | None:
         rivals = PEERS if target.op in ("allreduce", "chain") else _NCCL
         target = replace(target, rivals=rivals, ratio=1)
     least, most = target.sizes
-    fields = {
-        case: field
-        for case, field in results[ranks].items()
+    in_range = {
+        case: contenders
+        for case, contenders in results[ranks].items()
         if case.op == target.op and least <= case.size <= most
     }
-    if not any(target.ours in field for field in fields.values()):
+    if not any(target.ours in contenders for contenders in in_range.values()):
         return None
 
     ratios, is_complete = [], True
-    for case, field in fields.items():
-        ours = field.get(target.ours, {}).get("us")
-        rivals_records = [field.get(name, {"status": "failed"}) for name in target.rivals]
+    for case, contenders in in_range.items():
+        ours = contenders.get(target.ours, {}).get("us")
+        rivals_records = [contenders.get(name, {"status": "failed"}) for name in target.rivals]
         times = [(r["us"], r["contender"]) for r in rivals_records if r["status"] == "ok"]
         is_complete &= bool(ours and times) and all(r["status"] != "failed" for r in rivals_records)
         if ours and times:
             theirs, rival = min(times)
             ratios.append(Ratio(ours / theirs if target.is_limit else theirs / ours, case, rival))
     if not ratios:
-        return Verdict("incomplete", None)
+        return Score("incomplete", None)
     worst = max(ratios) if target.is_limit else min(ratios)
     if worst.value > target.ratio if target.is_limit else worst.value < target.ratio:
-        return Verdict("missed", worst)
-    return Verdict("met" if is_complete else "incomplete", worst)
+        return Score("missed", worst)
+    return Score("met" if is_complete else "incomplete", worst)

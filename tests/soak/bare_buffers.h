@@ -1,15 +1,30 @@
-// The host's side of the bare API.
+// The application's side of the bare API.
 #pragma once
 
-#include "ranks.h"
+#include "rank.h"
 
 constexpr size_t kMaxBytes = 8 << 20;
+
+// Zeroed memory on every rank, at this rank's addresses. It lasts until the process ends.
+inline std::vector<void*> share(const Rank& me, size_t bytes) {
+  struct Handle {
+    uint64_t length = R4D_AR_HANDLE_MAX_BYTES;
+    char bytes[R4D_AR_HANDLE_MAX_BYTES];
+  } mine;
+  std::vector<void*> pointers(me.world);
+  R4D(r4d_ar_ipc_alloc(bytes, 1, &pointers[me.rank], mine.bytes, &mine.length));
+  const std::vector<Handle> all = me.exchange(mine);
+  for (int r = 0; r < me.world; ++r) {
+    if (r != me.rank) R4D(r4d_ar_ipc_open(all[r].bytes, all[r].length, &pointers[r]));
+  }
+  return pointers;
+}
 
 struct BareBuffers {
   explicit BareBuffers(const Rank& me)
       : me(me),
-        scratch(me.share((me.world - 1) * 2 * kMaxBytes)),
-        flags(me.share((me.world - 1) * R4D_AR_MAX_BLOCKS * 4)),
+        scratch(share(me, (me.world - 1) * 2 * kMaxBytes)),
+        flags(share(me, (me.world - 1) * R4D_AR_MAX_BLOCKS * 4)),
         seq(me.allocate(R4D_AR_MAX_BLOCKS * 4)) {}
 
   void all_reduce(const void* in, void* out, size_t numel, int dtype, int blocks) const {

@@ -13,7 +13,7 @@ from .cases import CONTENDERS, DTYPES, KIB, OPS, cases
 
 
 def _rank(me: Rank, *arguments: Any) -> bool:
-    # Here, so that the parent need not import torch.
+    # Imported here, so that the parent need not import torch.
     from .rank import run
 
     return run(me, *arguments)
@@ -27,7 +27,9 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--kib", nargs="+", type=int, help="sizes of the larger array")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rows", action="store_true", help="force each of r4d's rows; no peers")
+    parser.add_argument(
+        "--kernels", action="store_true", help="time each of r4d's kernels, and no other library"
+    )
     options = parser.parse_args()
     if options.kib and min(options.kib) < 1:
         parser.error("sizes start at 1 KiB")
@@ -39,9 +41,9 @@ def main() -> int:
     went_well = True
     for world in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
-            job = options.records, chosen, options.contenders, options.rows, folder
+            job = options.records, chosen, options.contenders, options.kernels, folder
             try:
-                # Impatience would kill a rank, which is not safe under MPS.
+                # A time limit would kill ranks, which is not safe under MPS.
                 went_well &= all(run_ranks(_rank, world, *job, on_gpu=True, patience=None))
             except r4d.Error as error:
                 print(f"{world} ranks: {error}", file=sys.stderr)

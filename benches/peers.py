@@ -9,6 +9,7 @@ import functools
 import os
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,21 +17,21 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 from torch import Tensor
 
-from r4d.arrays import Array, wrap
+from r4d.testing.timing import captured
 from r4d.testing.torch_group import join
 
 from .cases import Case
 from .contenders import Collective, Contender
 from .fixture import Fixture
-from .team import CannotRun
-from .timing import captured, most_blocks
+from .graphs import most_blocks
+from .group import CannotRun
 
 _NCCL_DTYPES = {"fp32": 7, "bf16": 9}
 _NCCL_SUM, _NCCL_WIN_COLL_SYMMETRIC = 0, 1
 
 
 def configure(fixture: Fixture) -> None:
-    """Sets the environment, which the peers read once."""
+    """Sets the environment, which NCCL and PyTorch read once."""
     os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
     if fixture.ranks_per_gpu > 1:
         os.environ.update(
@@ -90,8 +91,9 @@ class Nccl(Contender):
         _nccl("ncclCommWindowRegister", self.comm, *memory, byref(window), _NCCL_WIN_COLL_SYMMETRIC)
         if not window:
             raise CannotRun("NCCL made no symmetric window")
-        raw = Array.at(address.value or 0, size, "uint8", self.fixture.device.index)
-        return wrap(raw, (size,), torch.uint8)
+        interface = dict(shape=(size,), typestr="|u1", data=(address.value, False), version=2)
+        exporter = SimpleNamespace(__cuda_array_interface__=interface)
+        return torch.as_tensor(exporter, device=self.fixture.device)
 
     def collective(self, case: Case, x: Tensor, out: Tensor) -> Collective:
         name, options = {
@@ -109,7 +111,7 @@ class Nccl(Contender):
 
         return call
 
-    def notes(self, case: Case, x: Tensor) -> dict[str, object]:
+    def notes(self, case: Case) -> dict[str, object]:
         number = ctypes.c_int()
         _nccl("ncclGetVersion", byref(number))
         version = number.value
@@ -126,7 +128,7 @@ def _symmetric_bytes(fixture: Fixture) -> Tensor:
 
 
 class Torch(Contender):
-    """One-shot, or two-shot in place: the two-shot form with an output meets once more."""
+    """One-shot, or two-shot in place: the two-shot form with an output has one more barrier."""
 
     def __init__(self, fixture: Fixture, is_two_shot: bool) -> None:
         super().__init__(fixture)
@@ -142,8 +144,8 @@ class Torch(Contender):
             else:
                 ops.one_shot_all_reduce_out(x, "sum", group, out)
 
-        # Its grid has no setting. A capture shows it without a launch.
-        with captured(lambda _: call(x, out), 1) as graph:
+        # PyTorch has no setting for its grid. A capture shows the grid without a launch.
+        with captured(lambda: call(x, out), keep_graph=True) as graph:
             blocks = most_blocks(graph)
         if blocks * fixture.ranks_per_gpu > fixture.sms:
             raise CannotRun(
@@ -151,5 +153,5 @@ class Torch(Contender):
             )
         return call
 
-    def notes(self, case: Case, x: Tensor) -> dict[str, object]:
+    def notes(self, case: Case) -> dict[str, object]:
         return {"library": f"PyTorch {torch.__version__}"}

@@ -1,44 +1,31 @@
-"""For a contender and a case: the data, the calls, and what must come out."""
+"""Workloads for the plain collectives: the data, the calls, and the expected result."""
 
 import math
 
 import torch
-from torch import Tensor
+
+from r4d.testing.timing import REPLAYS, Workload, calls_in_replay
 
 from . import kernels
 from .cases import Case
 from .contenders import Contender
-from .fixture import TORCH_DTYPES
-from .timing import REPLAYS, Trial, calls_in_graph
 
 _CHAIN_STEPS = 64
-# Each step has another input than those before it, so that a stale read spoils the total.
+# Consecutive steps have different inputs, so that a stale read makes the total wrong.
 _CHAIN_FACTORS = (1.0, -2.0, 4.0, -8.0)
 # Sums that start at this scale may double so many times before bf16 or fp32 overflows.
 _TINY, _DOUBLINGS = 2.0**-120, 230
 
 
-def arrays(contender: Contender, case: Case) -> tuple[Tensor, Tensor]:
-    """The input and the output. Shards are whole multiples of 16 bytes."""
-    world = contender.fixture.me.world
-    shard = case.size // (16 * world) * 16
-    sizes = {"reduce_scatter": (shard * world, shard), "all_gather": (shard, shard * world)}
-    x, out = (
-        memory[:size].view(TORCH_DTYPES[case.dtype])
-        for memory, size in zip(contender.arrays, sizes.get(case.op, [case.size] * 2), strict=True)
-    )
-    return x, out
-
-
-def trial(contender: Contender, case: Case) -> Trial:
+def for_collective(contender: Contender, case: Case) -> Workload:
     if case.op == "chain":
         return _chain(contender, case)
     return (_in_place if contender.in_place else _plain)(contender, case)
 
 
-def _plain(contender: Contender, case: Case) -> Trial:
+def _plain(contender: Contender, case: Case) -> Workload:
     fixture, me = contender.fixture, contender.fixture.me
-    x, out = arrays(contender, case)
+    x, out = contender.views(case)
     inputs, collective = fixture.inputs[case.dtype][:, : len(x)], contender.collective(case, x, out)
     x.copy_(inputs[me.rank])
     if case.op == "all_gather":
@@ -49,22 +36,22 @@ def _plain(contender: Contender, case: Case) -> Trial:
         first = me.rank * len(out) if case.op == "reduce_scatter" else 0
         expected = fixture.sums[case.dtype][first : first + len(out)]
     is_root = case.op == "broadcast" and me.rank == 0
-    return Trial(
-        calls_in_graph(case.size, me.world),
+    return Workload(
+        calls_in_replay(case.size, me.world),
         lambda _: collective(x, out),
         lambda: out.copy_(x) if is_root else out.fill_(math.nan),
-        lambda: torch.equal(out, expected),
+        lambda: not torch.equal(out, expected),
     )
 
 
-def _in_place(contender: Contender, case: Case) -> Trial:
+def _in_place(contender: Contender, case: Case) -> Workload:
     """Each call multiplies the values by the rank count, so they start tiny.
 
     Where they would still overflow in a sample, the calls are divided among a few arrays.
     """
     fixture, me = contender.fixture, contender.fixture.me
-    x, _ = arrays(contender, case)
-    collective, calls = contender.collective(case, x, x), calls_in_graph(case.size, me.world)
+    x, _ = contender.views(case)
+    collective, calls = contender.collective(case, x, x), calls_in_replay(case.size, me.world)
     calls_each = int(_DOUBLINGS / math.log2(me.world)) // REPLAYS
     count = math.ceil(calls / calls_each)
     block = contender.arrays[0][: count * case.size].view(x.dtype).view(count, len(x))
@@ -72,24 +59,24 @@ def _in_place(contender: Contender, case: Case) -> Trial:
     mine, sums = fixture.inputs[case.dtype][me.rank, : len(x)], fixture.sums[case.dtype][: len(x)]
     tiny = mine * _TINY
 
-    def is_right() -> bool:
+    def is_wrong() -> bool:
         # Later sums round in the contender's own way, so only a first one can be compared exactly.
-        is_sound = bool((block.isfinite() & (block.sign() == sums.sign())).all())
+        is_plausible = bool((block.isfinite() & (block.sign() == sums.sign())).all())
         x.copy_(mine)
         me.barrier()
         collective(x, x)
-        return bool(torch.equal(x, sums)) and is_sound
+        return not (torch.equal(x, sums) and is_plausible)
 
     def call(index: int) -> None:
         part = parts[index // calls_each]
         collective(part, part)
 
-    return Trial(calls, call, lambda: block.copy_(tiny), is_right)
+    return Workload(calls, call, lambda: block.copy_(tiny), is_wrong)
 
 
-def _chain(contender: Contender, case: Case) -> Trial:
+def _chain(contender: Contender, case: Case) -> Workload:
     fixture = contender.fixture
-    x, out = arrays(contender, case)
+    x, out = contender.views(case)
     out = x if contender.in_place else out
     collective = contender.collective(case, x, out)
     source = fixture.inputs[case.dtype][fixture.me.rank, : len(x)]
@@ -102,9 +89,9 @@ def _chain(contender: Contender, case: Case) -> Trial:
         collective(x, out)
         kernels.consume(out, totals, 1 / factor, fixture.stream)
 
-    return Trial(
+    return Workload(
         _CHAIN_STEPS,
         step,
         lambda: (x.fill_(math.nan), out.fill_(math.nan), totals.fill_(0)),
-        lambda: torch.equal(totals, result.float() * (_CHAIN_STEPS * REPLAYS)),
+        lambda: not torch.equal(totals, result.float() * (_CHAIN_STEPS * REPLAYS)),
     )

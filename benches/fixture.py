@@ -7,19 +7,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from r4d.testing.timing import use_stream
+
 from .cases import MIB, Case
-from .team import Team
+from .group import Group
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class Fixture:
-    def __init__(self, me: Team, cases: Sequence[Case], folder: str) -> None:
+    def __init__(self, me: Group, cases: Sequence[Case], folder: str) -> None:
         self.me, self.folder, self.stream = me, folder, me.device.stream
         self.device = torch.device(me.device.name)
         torch.set_num_threads(1)
-        torch.cuda.set_device(self.device)
-        torch.cuda.set_stream(torch.cuda.ExternalStream(self.stream, self.device))
+        use_stream(me.device)
         card = torch.cuda.get_device_properties(self.device)
         self.card: str = card.name
         self.sms: int = card.multi_processor_count

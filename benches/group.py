@@ -1,4 +1,4 @@
-"""Ranks that give up a piece of work together, and carry on with the next."""
+"""Ranks that abandon a case together when one of them fails, and carry on with the next."""
 
 import traceback
 from collections.abc import Callable
@@ -14,45 +14,45 @@ class CannotRun(Exception):
     """The case is left out on purpose."""
 
 
-class Setback(NamedTuple):
+class Failure(NamedTuple):
     status: str
     why: str
 
 
 class _Abandoned(Exception):
-    """Carries another rank's setback."""
+    """Carries another rank's failure."""
 
 
-class Team(Rank):
-    """A rank with a setback sends it in place of whatever the others meet to exchange next."""
+class Group(Rank):
+    """A rank that fails sends its `Failure` as its part of the others' next barrier or exchange."""
 
     def __init__(self, me: Rank) -> None:
         super().__init__(**vars(me))
-        self._swap = me.exchange
+        self._plain_exchange = me.exchange
 
     def exchange(self, mine: Any) -> list[Any]:
-        everyones = self._swap(mine)
+        everyones = self._plain_exchange(mine)
         for theirs in everyones:
-            if isinstance(theirs, Setback):
+            if isinstance(theirs, Failure):
                 raise _Abandoned(theirs)
         return everyones
 
     def barrier(self) -> None:
         self.exchange(None)
 
-    def attempt(self, work: Callable[..., T], *arguments: Any) -> T | Setback:
-        """The result of the work, or on every rank the same setback."""
+    def attempt(self, work: Callable[..., T], *arguments: Any) -> T | Failure:
+        """The result of the work, or on every rank the same failure."""
         try:
             try:
                 result = work(*arguments)
             except _Abandoned:
                 raise
             except (CannotRun, r4d.Unsupported) as error:
-                self.exchange(Setback("skipped", f"cannot run here: {error}"))
+                self.exchange(Failure("skipped", f"cannot run here: {error}"))
             except Exception as error:
                 traceback.print_exc()
-                self.exchange(Setback("failed", f"rank {self.rank}: {error!r:.300}"))
+                self.exchange(Failure("failed", f"rank {self.rank}: {error!r:.300}"))
             self.barrier()
         except _Abandoned as abandoned:
-            return Setback(*abandoned.args[0])
+            return Failure(*abandoned.args[0])
         return result

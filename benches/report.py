@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .cases import DTYPES, OPS, size_name
 from .records import Record, Results, best, hardware, read, series
-from .targets import MANY_RANKS, TARGETS, Target, Verdict, judge
+from .targets import MANY_RANKS, TARGETS, Score, Target, judge
+
+_UNITS = {
+    "chain": "microseconds a step",
+    "sample": "microseconds a step (the floor reads w2 once)",
+    "launch": "microseconds of host time (the floor launches an empty kernel)",
+}
+# Pairs of ours and a rival for which the report prints the ratio at each size.
+_RATIOS = (("r4d-bare", "flag-push"), ("r4d", "open-mpi"))
 
 
 def _table(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -23,7 +31,7 @@ def _time(record: Record) -> str:
 
 
 def share_of_sms(record: Record) -> str:
-    """Of one rank's widest kernel. A block may have an SM to itself, so this is the most."""
+    """The blocks of one rank's widest kernel over the SMs: the most that the rank can occupy."""
     return f"{min(1, record['blocks'] / record['sms']):.0%}" if "blocks" in record else "-"
 
 
@@ -36,7 +44,31 @@ def _by_size(
         [str(ranks), name, *(cell(line[size]) if size in line else "" for size in sizes)]
         for ranks, name, line in lines
     ]
-    return _table(f"{op}, {dtype}: {title}", ["ranks", "", *map(size_name, sizes)], rows)
+    return _table(
+        f"{op}, {dtype}: {title}", ["ranks", "", *(size_name(size, op) for size in sizes)], rows
+    )
+
+
+def _ratios(results: Results, ours: str, rival: str) -> Results:
+    """Records whose `us` is the rival's time over ours."""
+    return {
+        ranks: {
+            case: {ours: {"status": "ok", "us": timed[rival]["us"] / timed[ours]["us"]}}
+            for case, timed in by_case.items()
+            if all("us" in timed.get(name, {}) for name in (ours, rival))
+        }
+        for ranks, by_case in results.items()
+    }
+
+
+def _creation(records: Sequence[Record]) -> str:
+    times = {
+        (str(r["ranks"]), r["contender"]): str(r["create_ms"])
+        for r in records
+        if "create_ms" in r and not r["variant"]
+    }
+    rows = [[*who, milliseconds] for who, milliseconds in times.items()]
+    return _table("Creating a communicator, in the order of creation", ["ranks", "", "ms"], rows)
 
 
 def _selections(results: Results, dtype: str) -> str:
@@ -53,13 +85,13 @@ def _selections(results: Results, dtype: str) -> str:
     return _table("What `select` names", ["op", "ranks", "kernel"], rows)
 
 
-def _setbacks(records: Sequence[Record]) -> str:
+def _failures(records: Sequence[Record]) -> str:
     counts = Counter(
         (str(r["ranks"]), f"{r['contender']} {r['variant']}".strip(), r["why"].replace("|", "/"))
         for r in records
         if r["status"] != "ok"
     )
-    rows = [[*setback, str(count)] for setback, count in counts.items()]
+    rows = [[*failure, str(count)] for failure, count in counts.items()]
     return _table("Not timed", ["ranks", "", "why", "cases"], rows)
 
 
@@ -71,11 +103,11 @@ def _aim(target: Target) -> list[str]:
     return [f"{target.op}, {sizes}", target.ours, aim]
 
 
-def _verdict(verdict: Verdict | None) -> str:
-    if verdict is None or verdict.worst is None:
-        return verdict.word if verdict else ""
-    value, case, rival = verdict.worst
-    word = "met" if verdict.word == "met" else f"**{verdict.word}**"
+def _score(score: Score | None) -> str:
+    if score is None or score.worst is None:
+        return score.word if score else ""
+    value, case, rival = score.worst
+    word = "met" if score.word == "met" else f"**{score.word}**"
     return f"{word}: {value:.2f} ({size_name(case.size)} {case.dtype}, {rival})"
 
 
@@ -84,7 +116,7 @@ def _targets(results: Results) -> str:
     rows = [
         [*_aim(target), *cells]
         for target in TARGETS
-        if any(cells := [_verdict(judge(target, results, ranks)) for ranks in results])
+        if any(cells := [_score(judge(target, results, ranks)) for ranks in results])
     ]
     return _table("Targets: the worst ratio, and where", ["case", "ours", "aim", *head], rows)
 
@@ -93,13 +125,17 @@ def sections(records: Sequence[Record], dtypes: Sequence[str], sms: Sequence[str
     results, libraries = best(records), sorted({r["library"] for r in records if "library" in r})
     yield "; ".join([hardware(records), *libraries]) + "."
     for op, dtype in itertools.product(OPS, dtypes):
-        unit = "microseconds a step" if op == "chain" else "microseconds a call"
-        yield _by_size(unit, results, op, dtype, _time)
+        yield _by_size(_UNITS.get(op, "microseconds a call"), results, op, dtype, _time)
+        for ours, rival in _RATIOS:
+            title = f"{rival}'s time over {ours}'s"
+            yield _by_size(title, _ratios(results, ours, rival), op, dtype, _time)
+    on_gpus = best(r for r in records if r["gpus"])
     for op in sms:
-        yield _by_size("a rank's share of the SMs", results, op, dtypes[0], share_of_sms)
+        yield _by_size("a rank's share of the SMs", on_gpus, op, dtypes[0], share_of_sms)
+    yield _creation(records)
     yield _selections(results, dtypes[0])
-    yield _setbacks(records)
-    yield _targets(results)
+    yield _failures(records)
+    yield _targets(on_gpus)
 
 
 def main() -> None:
