@@ -74,6 +74,8 @@ class _Job:
         try:
             # First, so that r4d finds the HIP runtime of a torch which the body's module imports.
             body, arguments = pickle.loads(self.pickled_call)
+            if self.on_gpu and not gpu_count():
+                raise Error("there is no GPU; `python -m r4d doctor` says more")
             device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
             return body(Rank(rank, self.world, device, self.shared), *arguments), None
         except threading.BrokenBarrierError:
