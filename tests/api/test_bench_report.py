@@ -1,4 +1,4 @@
-"""The arithmetic of the benchmark's report."""
+"""The benchmarks' timing method, and the arithmetic of their report."""
 
 import json
 import subprocess
@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from r4d.testing.ranks import run_ranks
+from r4d.testing.timing import REPLAYS, HostClock, Workload, measure
 
 KIB, MIB = 1 << 10, 1 << 20
 SMALL = "| allreduce, up to 128 KiB | r4d |"
@@ -76,3 +79,26 @@ def test_a_missing_time_meets_no_target(lines, records):
 def test_a_later_record_replaces_an_earlier_one(lines):
     records = [record("r4d", 1), record("r4d", 2.5)]
     assert lines("| 2 | r4d |", records) == "| 2 | r4d | 2.50 |\n| 2 | r4d | 25% |"
+
+
+class ScriptedClock(HostClock):
+    def __init__(self, times):
+        self.stop = iter(times).__next__
+
+
+def scripted_timing(me):
+    """Each rank has the slower time in some samples. Rank 1's result is wrong."""
+    calls = []
+    workload = Workload(2, calls.append, calls.clear, lambda: me.rank, steps=5)
+    times = [[1, 9, 3, 1, 1], [2, 1, 1, 4, 5]][me.rank]
+    (timing,) = measure(me, [workload], ScriptedClock(30 * time for time in times))
+    return timing, calls
+
+
+def test_a_time_is_the_median_of_the_slowest_ranks_samples():
+    assert run_ranks(scripted_timing, 2, on_gpu=False) == [((4, [0, 1]), [0, 1] * REPLAYS)] * 2
+
+
+def test_a_rival_is_compared_at_each_size(lines):
+    records = [record("r4d-bare", 2), record("flag-push", 5)]
+    assert "| 2 | r4d-bare | 2.50 |" in lines("| 2 | r4d-bare |", records)

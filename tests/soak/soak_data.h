@@ -113,9 +113,8 @@ __global__ void check_outputs(const Job* jobs, Progress* progress, int rank, int
   if (first == 0) atomicAdd(&progress->checked, 1ull);
 }
 
-// Mostly a few microseconds, at times tens, and rarely so long that the peers poll their abort
-// flags. The soak also starts it with all of a multiprocessor's shared memory, as a matrix product
-// might.
+// Spins for a few microseconds, at times for tens, and rarely until the peers poll their abort
+// flags. The soak also launches it with all of an SM's shared memory, as a matrix product might.
 __global__ void delay(const Progress* progress, Word place) {
   const Word random = mix(progress->round, place);
   const Word most = random % 16384 == 0 ? 1 << 23 : random % 64 == 0 ? 1 << 17 : 1 << 12;
