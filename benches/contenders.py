@@ -88,7 +88,7 @@ class Communicator(Contender):
             "allreduce": lambda x, out: comm.all_reduce(x, out, kernel=kernel),
             "reduce_scatter": lambda x, out: comm.reduce_scatter(x, out, kernel=kernel),
             "all_gather": lambda x, out: comm.all_gather(x, out, kernel=kernel),
-            "broadcast": lambda x, out: comm.broadcast(out),
+            "broadcast": lambda x, out: comm.broadcast(out, kernel=kernel),
         }
         return by_op[case.collective]
 

@@ -6,6 +6,7 @@ MPIRUN ?= mpirun -n 2 --bind-to core --mca pml ob1 --mca btl self,vader \
 .PHONY: bench-cpu
 
 bench-cpu: library build/bench_repeat.so
+	PYTHONPATH=python $(PYTHON) -m benches.route
 	: >build/bench-cpu.jsonl
 	PYTHONPATH=python $(MPIRUN) $(PYTHON) -m benches.cpu build/bench-cpu.jsonl; status=$$?; \
 		$(PYTHON) -m benches.report build/bench-cpu.jsonl --dtypes fp32 && exit $$status

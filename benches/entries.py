@@ -77,7 +77,7 @@ def each_kernel(me: Rank, cases: Sequence[Case], chosen: Sequence[str]) -> Itera
         me.rank, me.world, me.device.name, exchange=me.exchange, tuning=NEVER_DECLINE
     ) as comm:
         # These are the methods that take a `kernel` argument.
-        by_op = {op: offered(comm, op) for op in ("allreduce", "reduce_scatter", "all_gather")}
+        by_op = {op: offered(comm, op) for op in COLLECTIVE_OPS if op != "chain"}
     for op, kernels in by_op.items():
         its_cases = [case for case in cases if case.collective == op]
         for kernel in kernels:

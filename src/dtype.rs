@@ -132,6 +132,7 @@ impl FromStr for Reduce {
 impl TryFrom<i64> for Dtype {
     type Error = Error;
 
+    #[inline]
     fn try_from(number: i64) -> Result<Self> {
         let row = usize::try_from(number).ok().and_then(|index| DTYPES.get(index));
         row.map(|row| row.0)
@@ -142,6 +143,7 @@ impl TryFrom<i64> for Dtype {
 impl TryFrom<i64> for Reduce {
     type Error = Error;
 
+    #[inline]
     fn try_from(number: i64) -> Result<Self> {
         let row = usize::try_from(number).ok().and_then(|index| REDUCTIONS.get(index));
         row.map(|row| row.0).ok_or_else(|| {

@@ -59,8 +59,8 @@ R4D_FN Group decode(const Coded& coded) {
   });
 }
 
-// Calls `visit(group, first pack of this thread)`. Whole warps make the call, so a group may lie past
-// the end.
+// Calls `visit(group, first pack of this thread)`. Whole warps make the call, so a group may lie
+// past the end.
 template <class Visit>
 R4D_FN void each_group(u32 groups, Visit visit) {
   constexpr u32 kPerWarp = kWarpSize / Group::kThreads;

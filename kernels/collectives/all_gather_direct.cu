@@ -1,5 +1,5 @@
-// All-gather: write this rank's shard into registered outputs, or else read registered inputs, or else go
-// tile by tile through the scratch. On the wire: W - 1 shards from each rank.
+// All-gather: write this rank's shard into registered outputs, or else read registered inputs, or
+// else go tile by tile through the scratch. On the wire: W - 1 shards from each rank.
 #include "core/instances.h"
 #include "sync/channels.h"
 

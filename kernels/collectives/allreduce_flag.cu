@@ -1,6 +1,6 @@
-// One-shot all-reduce: tile by tile, send to every peer, pass a barrier, and sum. If the inputs are registered,
-// read them directly. A rank that works in place reports its input as unregistered.
-// On the wire: (W - 1) * bytes from each rank, and a barrier for each step.
+// One-shot all-reduce: tile by tile, send to every peer, pass a barrier, and sum. If the inputs are
+// registered, read them directly. A rank that works in place reports its input as unregistered. On
+// the wire: (W - 1) * bytes from each rank, and a barrier for each step.
 #include "core/instances.h"
 #include "sync/channels.h"
 
@@ -13,7 +13,8 @@ R4D_FN void allreduce_flag(const Launch& launch) {
     for (u32 step = 0; channel.has(step); ++step) {
       const auto input = channel.tile(launch.input, step);
       if (!channel.reads_remotely()) {
-        channel.copy(input, channel.peers([&](Peer peer) { return channel.outgoing(peer, input); }));
+        channel.copy(input,
+                     channel.peers([&](Peer peer) { return channel.outgoing(peer, input); }));
         if (!channel.barrier()) return false;
       }
       channel.template reduce_ranks<Reducer>(input, only(channel.tile(launch.output, step)));

@@ -1,8 +1,8 @@
 // One-shot all-reduce for small messages: send everything to every peer, and sum what arrives.
 // On the wire: (W - 1) * bytes from each rank, in one trip.
 #include "core/arrays.h"
-#include "sync/lamport.h"
 #include "core/instances.h"
+#include "sync/lamport.h"
 
 namespace r4d {
 

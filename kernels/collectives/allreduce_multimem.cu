@@ -1,6 +1,6 @@
-// Two-shot all-reduce in the switch (NVLS): of each W tiles, rank r loads tile r already summed, and
-// stores it to all. One rank makes each sum, so all get the same bits, though not the exact ones.
-// On the wire: (1 + 1 / W) * bytes in each direction.
+// Two-shot all-reduce in the switch (NVLS): of each W tiles, rank r loads tile r already summed,
+// and stores it to all. One rank makes each sum, so all get the same bits, though not the exact
+// ones. On the wire: (1 + 1 / W) * bytes in each direction.
 #include "collectives/multimem_tiles.h"
 #include "core/instances.h"
 

@@ -1,6 +1,6 @@
 // Two-shot all-reduce without fences: a Lamport reduce-scatter, and an all-gather of its sums,
-// which travel behind the shards in the same Lamport buffer. On the wire: 2 * (W - 1) / W * bytes from each
-// rank, in two trips.
+// which travel behind the shards in the same Lamport buffer. On the wire: 2 * (W - 1) / W * bytes
+// from each rank, in two trips.
 //
 // In place: the thread that stores a pack is the only one that loads it, and has done so.
 // Progress: a thread sends all that it can before it waits, in each of the two trips.

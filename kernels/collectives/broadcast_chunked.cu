@@ -1,6 +1,6 @@
-// One chunk of a broadcast. The root writes registered outputs, or else goes through the scratch, where
-// each barrier is also the receivers' acknowledgement of the step before.
-// On the wire: (W - 1) * bytes from the root.
+// One chunk of a broadcast. The root writes registered outputs, or else goes through the scratch,
+// where each barrier is also the receivers' acknowledgement of the step before. On the wire: (W -
+// 1) * bytes from the root.
 #include "core/instances.h"
 #include "sync/channels.h"
 
@@ -12,7 +12,8 @@ R4D_FN void broadcast_chunked(const Launch& launch) {
   for_each_channel<kAnyWorld, 1>(launch, 1, !is_root, [&](Channel<kAnyWorld, 1>& channel) {
     for (u32 step = 0; channel.has(step); ++step) {
       const Tile own = channel.tile(launch.output, step);
-      if (is_root) channel.copy(own, channel.peers([&](Peer peer) { return channel.target(peer, own); }));
+      if (is_root)
+        channel.copy(own, channel.peers([&](Peer peer) { return channel.target(peer, own); }));
       if (channel.writes_remotely()) continue;
       if (!channel.barrier()) return false;
       if (!is_root) channel.copy(channel.incoming(channel.round.peer(launch.root), own), only(own));

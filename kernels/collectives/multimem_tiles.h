@@ -1,8 +1,8 @@
 // What the two multimem reductions share.
 #pragma once
 
-#include "sync/multicast.h"
 #include "sync/channels.h"
+#include "sync/multicast.h"
 
 namespace r4d {
 
@@ -30,7 +30,8 @@ R4D_FN void sum_in_switch(const Multicast& multicast, u64 place, u32 packs, Put 
 
 // A `barrier` across which accesses may change between the multicast and the ordinary address.
 template <u32 kParts>
-R4D_FN bool barrier_across_aliases(const Multicast& multicast, Channel<kAnyWorld, kParts>& channel) {
+R4D_FN bool barrier_across_aliases(const Multicast& multicast,
+                                   Channel<kAnyWorld, kParts>& channel) {
   multicast.fence();
   const bool met = channel.barrier();
   multicast.fence();

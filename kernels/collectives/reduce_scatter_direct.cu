@@ -1,5 +1,5 @@
-// Reduce-scatter: tile by tile, send each peer its shard, pass a barrier, and sum. If the inputs are registered,
-// read them directly. On the wire: W - 1 shards from each rank.
+// Reduce-scatter: tile by tile, send each peer its shard, pass a barrier, and sum. If the inputs
+// are registered, read them directly. On the wire: W - 1 shards from each rank.
 #include "core/instances.h"
 #include "sync/channels.h"
 

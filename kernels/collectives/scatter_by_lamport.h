@@ -6,8 +6,9 @@
 
 namespace r4d {
 
-// Runs a whole kernel. `load(rank, i)` is pack `i` of the input's shard for `rank`, and `put(lamport, i,
-// sum)` takes pack `i` of the result. `then(lamport)` runs after this thread's last `put`.
+// Runs a whole kernel. `load(rank, i)` is pack `i` of the input's shard for `rank`, and
+// `put(lamport, i, sum)` takes pack `i` of the result. `then(lamport)` runs after this thread's
+// last `put`.
 template <u32 kWorld, class Reducer, class Load, class Put, class Then>
 R4D_FN void scatter_by_lamport(const Launch& launch, ThreadPacks<kWorld> share, Load load, Put put,
                                Then then) {

@@ -24,7 +24,9 @@ struct AlignedTile {
   R4D_FN Pack* at(u32 i) const { return first + i; }
   R4D_FN u64 address() const { return reinterpret_cast<u64>(first); }
   // A tile of the same length, elsewhere.
-  R4D_FN AlignedTile moved_to(u64 address) const { return {reinterpret_cast<Pack*>(address), packs}; }
+  R4D_FN AlignedTile moved_to(u64 address) const {
+    return {reinterpret_cast<Pack*>(address), packs};
+  }
   Pack* first;
   u32 packs;
 };

@@ -55,7 +55,8 @@ struct Identity {
   Pack kept{};
 };
 
-// Calls `visit(n, index)` for this thread's next `kInFlight` packs from `i` on, as far as `aligned`.
+// Calls `visit(n, index)` for this thread's next `kInFlight` packs from `i` on, as far as
+// `aligned`.
 template <u32 kInFlight, class Visit>
 R4D_FN void each_in_flight(u32 i, u32 aligned, Visit visit) {
   R4D_UNROLL
@@ -65,7 +66,8 @@ R4D_FN void each_in_flight(u32 i, u32 aligned, Visit visit) {
 }
 
 template <u32 kInFlight>
-R4D_FN void store_in_flight(const TileList& list, u32 targets, u32 i, u32 aligned, const Pack* results) {
+R4D_FN void store_in_flight(const TileList& list, u32 targets, u32 i, u32 aligned,
+                            const Pack* results) {
   R4D_ROLLED
   for (u32 k = 0; k < targets; ++k) {
     const Tile target = list.to[k];
@@ -146,8 +148,7 @@ R4D_FN void sum_runs(const TileList* list, u32 sources, u32 targets, u64 bytes) 
   const u64 most = sources == 2 && targets == 1 ? bytes : sizeof results;
   for (u64 done = 0; done < bytes; done += most) {
     const u64 words = least(bytes - done, most) / 4;
-    const u8 *first = list->from[0].start() + done,
-             *last = list->from[sources - 1].start() + done;
+    const u8 *first = list->from[0].start() + done, *last = list->from[sources - 1].start() + done;
     u8* to = targets == 1 ? list->to[0].start() + done : results;
     const auto end_with_last = [&](auto total_of) {
       R4D_INDEPENDENT
@@ -253,7 +254,8 @@ R4D_FN void copy_each(TileList& list, u32 count, From source, To target) {
     R4D_ROLLED
     for (i = aligned + thread(); i < both_aligned; i += kInFlight * threads()) {
       Pack got[kInFlight] = {};
-      each_in_flight<kInFlight>(i, both_aligned, [&](u32 n, Aligned at) { got[n] = from.load(at); });
+      each_in_flight<kInFlight>(i, both_aligned,
+                                [&](u32 n, Aligned at) { got[n] = from.load(at); });
       each_in_flight<kInFlight>(i, both_aligned, [&](u32 n, Aligned at) { to.store(at, got[n]); });
     }
     R4D_ROLLED

@@ -6,8 +6,8 @@
 
 namespace r4d {
 
-// Which side of a copy is the caller's array, and so should leave the cache first. The other side is
-// scratch, which should stay there.
+// Which side of a copy is the caller's array, and so should leave the cache first. The other side
+// is scratch, which should stay there.
 enum class Streaming { Source, Target };
 
 R4D_FN void fill(AlignedTile tile, Pack pack) {
@@ -41,7 +41,7 @@ R4D_FN void reduce_aligned(const Launch& launch, Source source, To targets) {
     for (u32 k = 0; k < kSources; ++k) {
       const AlignedTile from = source(k);
       each_in_flight_of<kInFlight>(model, i,
-                         [&](u32 n, u32 at) { got[n][k] = load_payload(from.at(at)); });
+                                   [&](u32 n, u32 at) { got[n][k] = load_payload(from.at(at)); });
     }
     each_in_flight_of<kInFlight>(model, i, [&](u32 n, u32 at) {
       Reducer total;
@@ -67,8 +67,8 @@ R4D_FN void copy_aligned(Source source, Target target) {
     for (u32 k = 0; k < kPairs; ++k) {
       const AlignedTile from = source(k);
       each_in_flight_of<kInFlight>(from, i, [&](u32 n, u32 at) {
-        got[n][k] =
-            kStreaming == Streaming::Source ? load_streaming(from.at(at)) : load_payload(from.at(at));
+        got[n][k] = kStreaming == Streaming::Source ? load_streaming(from.at(at))
+                                                    : load_payload(from.at(at));
       });
     }
     R4D_UNROLL
@@ -76,7 +76,7 @@ R4D_FN void copy_aligned(Source source, Target target) {
       const AlignedTile to = target(k);
       each_in_flight_of<kInFlight>(to, i, [&](u32 n, u32 at) {
         kStreaming == Streaming::Target ? store_streaming(to.at(at), got[n][k])
-                                    : store_payload(to.at(at), got[n][k]);
+                                        : store_payload(to.at(at), got[n][k]);
       });
     }
   }

@@ -2,11 +2,11 @@
 // for different rank counts and dtypes.
 //
 // An instance is called KERNEL[_DTYPE]_WORLD. DTYPE is bf16, fp16 or fp32 for a sum of that type,
-// or fold for any other reduction. WORLD is `any`, or a fixed rank count such as w4. The build lists
-// these names, and src/launch/instances.rs picks one for each launch.
+// or fold for any other reduction. WORLD is `any`, or a fixed rank count such as w4. The build
+// lists these names, and src/launch/instances.rs picks one for each launch.
 //
-// Only the `any` instances are required. An instance for a fixed rank count is faster, and gets only
-// the arrays that core/arrays.h describes.
+// Only the `any` instances are required. An instance for a fixed rank count is faster, and gets
+// only the arrays that core/arrays.h describes.
 #pragma once
 
 #include "core/fold.h"

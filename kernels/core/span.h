@@ -56,8 +56,9 @@ struct Aligned {
   R4D_FN operator u32() const { return index; }
 };
 
-// Up to 4 GiB of an array. Bytes past its end read as zero, and are never written. If `kIsShared`, the
-// previous or the next access to the bytes may be a peer's, with a release and an acquire between.
+// Up to 4 GiB of an array. Bytes past its end read as zero, and are never written. If `kIsShared`,
+// the previous or the next access to the bytes may be a peer's, with a release and an acquire
+// between.
 template <bool kIsShared>
 class SpanOf {
  public:
@@ -87,7 +88,8 @@ class SpanOf {
     kIsShared ? store_payload(at(i), pack) : store_local(at(i), pack);
   }
   R4D_FN void store(u32 i, Pack pack) const {
-    !kIsShared&& i < aligned_packs() ? store(Aligned{i}, pack) : store_unaligned(start_, bytes_, i, pack);
+    !kIsShared&& i < aligned_packs() ? store(Aligned{i}, pack)
+                                     : store_unaligned(start_, bytes_, i, pack);
   }
 
  private:

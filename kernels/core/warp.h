@@ -79,7 +79,8 @@ struct WarpVector {
 template <u32 kThreads, class T, class Combine>
 R4D_FN T warp_fold(T value, Combine combine) {
   R4D_UNROLL
-  for (u32 mask = 1; mask < kThreads; mask *= 2) value = combine(value, shuffle_xor_value(value, mask));
+  for (u32 mask = 1; mask < kThreads; mask *= 2)
+    value = combine(value, shuffle_xor_value(value, mask));
   return value;
 }
 

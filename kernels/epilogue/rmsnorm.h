@@ -1,4 +1,5 @@
-// The epilogue that adds a residual to a row of sums, normalises it, and perhaps converts it to fp8.
+// The epilogue that adds a residual to a row of sums, normalises it, and perhaps converts it to
+// fp8.
 //
 // The order of a row's sum of squares follows from the block's size, and the block's size follows
 // from the row's length alone. So all ranks get the same bits, whatever the batch.

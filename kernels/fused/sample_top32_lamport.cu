@@ -11,9 +11,9 @@
 // Ordering. A block stores its candidates, passes a barrier, fences, and then adds to the row's
 // count. The last block to count fences again, and its barrier puts that fence before every
 // thread's loads.
+#include "core/instances.h"
 #include "epilogue/top32/draw.h"
 #include "sync/lamport.h"
-#include "core/instances.h"
 
 namespace r4d {
 
@@ -113,7 +113,8 @@ R4D_FN void sample_top32_lamport(const Launch& launch) {
       if (warp() == 0) give_no_token(call, row, true);
       continue;
     }
-    best = best_of_lists<2>(round.world(), [&](u32 rank, u32 i) { return candidates[rank].of.keys[i]; });
+    best = best_of_lists<2>(round.world(),
+                            [&](u32 rank, u32 i) { return candidates[rank].of.keys[i]; });
     if (warp() == 0) draw(call, row, best, own.winner);
   }
   round.finish();

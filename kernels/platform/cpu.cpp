@@ -35,9 +35,9 @@ Entry::Entry(const char* symbol, void (*body)(const Launch&))
 
 // Spins for a peer on another core, yields to one that needs this core, and sleeps for a late one.
 //
-// A peer soon gives the core back, but another program keeps it for a whole time channel. So after a
-// long yield, this thread spins more before it risks the next; but not so much that 15 peers' spins
-// would make a yield long.
+// A peer soon gives the core back, but another program keeps it for a whole time channel. So after
+// a long yield, this thread spins more before it risks the next; but not so much that 15 peers'
+// spins would make a yield long.
 void relax(u32 polls) {
   constexpr u32 kLeastSpins = 128, kMoreSpins = 1024, kYields = 4096, kLongYieldNs = 1'000'000;
   static __thread u32 more_spins;

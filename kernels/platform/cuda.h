@@ -78,8 +78,8 @@ R4D_FN void fence_and_store(u64* to, u64 value) {
   fence();
   store_relaxed(to, value);
 }
-// Two weaker releases, which need no fence. They rest on the hardware and not on PTX's memory model,
-// as the first and last barriers of vLLM's all-reduce do.
+// Two weaker releases, which need no fence. They rest on the hardware and not on PTX's memory
+// model, as the first and last barriers of vLLM's all-reduce do.
 // - `store_after_launches` releases what earlier launches wrote. That data is in this GPU's L2
 //   cache, through which its peers read.
 // - `store_after_loads` follows the loads that the block made before its last barrier. Those loads

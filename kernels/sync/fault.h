@@ -34,8 +34,8 @@ R4D_FN bool is_of_call(u64 header, u32 call) {
   return header && (header - call) % (1 << HEADER_CALL_BITS) == 0;
 }
 
-// The `Fault` for which a wait must end, or 0. The wait is for rank `awaited`, and began `waited_ns`
-// ago.
+// The `Fault` for which a wait must end, or 0. The wait is for rank `awaited`, and began
+// `waited_ns` ago.
 R4D_COLD_FN u64 reason_to_give_up(const Launch& launch, u32 call, u32 awaited, u64 waited_ns) {
   const Control* control = own_control(launch);
   const StatusWords* status = reinterpret_cast<const StatusWords*>(launch.status);
@@ -57,9 +57,9 @@ R4D_COLD_FN u64 reason_to_give_up(const Launch& launch, u32 call, u32 awaited, u
   return waited_ns >= load_relaxed(&status->timeout_ns) ? found(FAULT_TIMEOUT, awaited) : 0;
 }
 
-// A wait has no register to spare. So it keeps what it last read of `StatusWords::events` in the low
-// bits of a time stamp. From the top, those are: a 1 once it has read them, 4 bits of the interrupt
-// count, and how many peers had left.
+// A wait has no register to spare. So it keeps what it last read of `StatusWords::events` in the
+// low bits of a time stamp. From the top, those are: a 1 once it has read them, 4 bits of the
+// interrupt count, and how many peers had left.
 constexpr u32 kSeenBits = 0x3ff, kHasSeen = 0x200, kInterruptBits = 0x1e0, kDepartureBits = 0x1f;
 static_assert(kHasSeen + kInterruptBits + kDepartureBits == kSeenBits, "the fields are disjoint");
 static_assert(MAX_RANKS <= kDepartureBits, "the count of departures fits its field");

@@ -1,18 +1,18 @@
 // The flag protocol, r4d's counterpart of NCCL's Simple. A block writes a tile into its peers'
 // scratch, and then raises a flag.
 //
-// A message is divided among channels. On every rank one block works through a channel, in steps. In
-// a step the block writes to `outgoing` and calls `barrier`. It may then read `incoming` until its
-// next `barrier`.
+// A message is divided among channels. On every rank one block works through a channel, in steps.
+// In a step the block writes to `outgoing` and calls `barrier`. It may then read `incoming` until
+// its next `barrier`.
 //
 // Ordering. `barrier` has a block-wide barrier at each end. The first puts every thread's accesses
 // before the release of this rank's step number. The second puts the acquire of the peers' step
 // numbers before every thread's next access.
 //
-// Reuse. A channel has two places in each scratch buffer, and its steps alternate between them. Step
-// k + 2 writes after `barrier` k + 1. A peer enters that barrier only once it has read step k, and
-// discarded it. So the scratch that a launch touches stays small, and in cache, however long the
-// message is.
+// Reuse. A channel has two places in each scratch buffer, and its steps alternate between them.
+// Step k + 2 writes after `barrier` k + 1. A peer enters that barrier only once it has read step k,
+// and discarded it. So the scratch that a launch touches stays small, and in cache, however long
+// the message is.
 //
 // Progress. Blocks take their channels in ascending order. So every rank is working on the lowest
 // unfinished channel, even if the ranks have launched different numbers of blocks.
@@ -77,8 +77,8 @@ class Flags {
     });
   }
 
-  // Begins the channel with the exchange of registered addresses. Every thread must call it, and all
-  // get false after a fault.
+  // Begins the channel with the exchange of registered addresses. Every thread must call it, and
+  // all get false after a fault.
   R4D_FN bool open() {
     if (round_.block_failed()) return false;
     if (!(launch().options & EXCHANGES_ADDRESSES) || round_.peers() == 0) return true;
@@ -118,8 +118,8 @@ class Flags {
   // Whether every rank's output is registered, so that they write each other's outputs directly.
   R4D_FN bool writes_remotely() const { return writes_; }
 
-  // `own` is a tile of this rank's input. This gives the same tile of `rank`'s input: in that rank's
-  // registered array, or else in the scratch where the last step put it.
+  // `own` is a tile of this rank's input. This gives the same tile of `rank`'s input: in that
+  // rank's registered array, or else in the scratch where the last step put it.
   template <class Own>
   R4D_FN Own source(u32 rank, Own own) const {
     const u64 base = (reads_ ? table_.registered : table_.scratch)[rank].input;
@@ -164,8 +164,8 @@ class Flags {
       after_writes ? fence_and_store(step, steps_) : store_after_loads(step, steps_);
     });
     round_.split_peers([&](u32 index) {
-      // After remote reads, the abort flag says whether their source had given up. If the peers have
-      // also written sums of what they read, the flag must be loaded after the wait.
+      // After remote reads, the abort flag says whether their source had given up. If the peers
+      // have also written sums of what they read, the flag must be loaded after the wait.
       const u64 early = reads_ && !after_writes ? round_.load_abort_flag() : 0;
       round_.wait_on(round_.peer_at_index(index), [&] {
         const bool has_header = steps_ > 1 || round_.has_header_from(index);
@@ -180,8 +180,8 @@ class Flags {
   }
 
   // Tells the cache that the block has finished with a part of the last step's incoming data, so
-  // that the cache need never write it to memory. Every thread must call it, and any later `barrier`
-  // must have `after_writes`.
+  // that the cache need never write it to memory. Every thread must call it, and any later
+  // `barrier` must have `after_writes`.
   R4D_FN void discard_incoming([[maybe_unused]] u32 part = 0) const {
 #if R4D_HAS_DISCARD
     if (!(launch().options & MAY_DISCARD)) return;

@@ -60,8 +60,8 @@ class Lamport {
     for (u32 index = 0; index < senders(); ++index) send_escapes(send_buffer(index), i, pack);
   }
 
-  // Waits for pack `i` of every sender, and calls `take(rank, pack)` for each in rank order. After a
-  // fault it returns false, and the packs that `take` got are worthless.
+  // Waits for pack `i` of every sender, and calls `take(rank, pack)` for each in rank order. After
+  // a fault it returns false, and the packs that `take` got are worthless.
   template <class Take>
   R4D_FN bool receive(u32 i, Take take) {
     return receive_by_index(i, [&](u32 index, Pack pack) { take(rank_of_sender(index), pack); });

@@ -7,6 +7,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
+from ._abi import r4d_interrupt_check
 from ._library import bind, interrupted_by
 
 _on_sigint = bind("interrupt_on_sigint")
@@ -53,4 +54,4 @@ def watch_sigint() -> None:
 
 watch_main_thread()
 os.register_at_fork(after_in_child=watch_main_thread)
-atexit.register(_set_check, None)
+atexit.register(_set_check, r4d_interrupt_check())

@@ -82,7 +82,9 @@ def quick_sum(handle: int, ordinal: int, owner: object) -> Callable[[Any, Any], 
         except RuntimeError:
             return None  # A tensor without memory of its own, as under torch.vmap.
         stream = current_stream(ordinal) if current_stream else 0
-        packed = pack_call(CALL_BYTES, OP_ALLREDUCE, 0, source, target, numel, code, 0, 0, 0, stream)
+        packed = pack_call(
+            CALL_BYTES, OP_ALLREDUCE, 0, source, target, numel, code, 0, 0, 0, stream
+        )
         if status := enqueue_packed(handle, packed):
             if status == INVALID_ARGUMENT:
                 return None

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from . import _comm_calls as c
 from . import _abi, _interrupts, _lifetime, _settings, arrays, queries
+from . import _comm_calls as c
 from ._abi import INT
 from ._call import Call
 from ._library import fetch, fitting, parse_reduce, sized, spelling
@@ -144,7 +144,16 @@ class Communicator(Norms, Sampler):
         source = call.view("x", x)
         code = _reducible(source)
         out, target = call.result("out", out, x, [source.dtype], source.shape)
-        call.run(_abi.OP_ALLREDUCE, kernel, None, source.address, target, source.numel, code, parse_reduce(op))
+        call.run(
+            _abi.OP_ALLREDUCE,
+            kernel,
+            None,
+            source.address,
+            target,
+            source.numel,
+            code,
+            parse_reduce(op),
+        )
         return out
 
     @untraced
@@ -169,7 +178,14 @@ class Communicator(Norms, Sampler):
         shape = (source.shape[0] // self.world_size, *source.shape[1:])
         out, target = call.result("out", out, x, [source.dtype], shape)
         call.run(
-            _abi.OP_REDUCE_SCATTER, kernel, None, source.address, target, source.numel, code, parse_reduce(op)
+            _abi.OP_REDUCE_SCATTER,
+            kernel,
+            None,
+            source.address,
+            target,
+            source.numel,
+            code,
+            parse_reduce(op),
         )
         return out
 
@@ -231,7 +247,9 @@ class Communicator(Norms, Sampler):
             if progress is not None:
                 options.progress = type(options.progress)(relay)
             code = arrays.U8 if code is None else code
-            call.run(_abi.OP_BROADCAST, kernel, options, 0, array.address, array.numel, code, 0, root)
+            call.run(
+                _abi.OP_BROADCAST, kernel, options, 0, array.address, array.numel, code, 0, root
+            )
         return x
 
     @untraced
@@ -352,7 +370,9 @@ def _create_by_exchange(config: Any, exchange: Callable[[bytes], Sequence[bytes]
         ctypes.memmove(into, joined, len(joined))
 
     with c.Relay(gather) as relay:
-        return int(fetch(c.create_by_exchange, INT, ctypes.byref(config), _abi.r4d_exchange(relay), 0))
+        return int(
+            fetch(c.create_by_exchange, INT, ctypes.byref(config), _abi.r4d_exchange(relay), 0)
+        )
 
 
 def _create_on_buffers(config: Any, buffers: Sequence[int], multicast: int) -> int:

@@ -1,4 +1,4 @@
-"""The exceptions, one for each status that a host may want to tell apart."""
+"""The exceptions, one for each status that an application may want to tell apart."""
 
 
 class Error(RuntimeError):
@@ -26,7 +26,7 @@ class Mismatch(Error):
 
 
 class Aborted(Error):
-    """This rank's host asked to stop."""
+    """This rank's application asked to stop."""
 
 
 class OutOfMemory(Error):

@@ -65,7 +65,9 @@ class Norms:
         # DLPack's names for fp8 are not ours to read.
         dtypes = ["float8_e4m3fn", "uint8", "opaque8"] if fp8 else like
         out, arguments.out = call.result("out", out, x, dtypes, shape)
-        residual_out, arguments.residual_out = call.result("residual_out", residual_out, x, like, shape)
+        residual_out, arguments.residual_out = call.result(
+            "residual_out", residual_out, x, like, shape
+        )
         if fp8:
             scale_out, arguments.scale_out = call.result(
                 "scale_out", scale_out, x, ["float32"], (*shape[:-1], 1)

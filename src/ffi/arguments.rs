@@ -61,8 +61,19 @@ unsafe fn size_given<T: Growing>(name: &str, pointer: *const T) -> Result<usize>
 
 /// A copy of the caller's struct. The fields that an older caller lacks are zero. A newer caller's
 /// extra fields must be zero, since ignoring one that is set could give a wrong result.
-#[inline]
+#[inline(always)]
 pub unsafe fn sized<T: Growing>(name: &str, pointer: *const T) -> Result<T> {
+    // SAFETY: see the module; the struct has as many bytes as it says.
+    unsafe {
+        match !pointer.is_null() && pointer.cast::<u64>().read() == size_of::<T>() as u64 {
+            true => Ok(pointer.read()),
+            false => resized(name, pointer),
+        }
+    }
+}
+
+#[cold]
+unsafe fn resized<T: Growing>(name: &str, pointer: *const T) -> Result<T> {
     // SAFETY: see the module; the struct has as many bytes as it says.
     let given = unsafe {
         let size = size_given(name, pointer)?;

@@ -109,6 +109,7 @@ def replays(me):
 
 
 @worlds
+@pytest.mark.quick
 def test_replays_with_eager_calls_between(place, world):
     place.run(replays, world)
 

@@ -1,4 +1,4 @@
-"""Every row gives the reference's bits, and so all rows give the same bits."""
+"""Every kernel gives the reference's bits, and so all kernels give the same bits."""
 
 import ctypes
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import reference
-from comm_fixture import KIB, MIB, ROWS, Case, Fixture
+from comm_fixture import KIB, MIB, KERNELS, Case, Fixture
 from conftest import CPU_PROCESSES, CPU_THREADS, GPU_PROCESSES, GPU_STREAMS
 
 GROUPS = [
@@ -31,7 +31,7 @@ def random_cases(me, count, max_bytes):
     common, own = random.Random(me.world + max_bytes), random.Random(me.rank)
     capacity = 2 * MIB if me.world <= 4 else 512 * KIB
     fixture = Fixture(me, capacity, max_bytes=max_bytes)
-    for op in itertools.islice(itertools.cycle([*ROWS, *REDUCING]), count):
+    for op in itertools.islice(itertools.cycle([*KERNELS, *REDUCING]), count):
         tuned = common.random() < 0.5
         dtype = common.choice(reference.TUNED if tuned else list(reference.TYPES))
         most = (
@@ -49,7 +49,7 @@ def random_cases(me, count, max_bytes):
             common.randrange(me.world),
         )
         inputs = case.inputs(common.randrange(2**32), me.world)
-        for kernel in [None, *case.rows()]:
+        for kernel in [None, *case.kernels()]:
             mixed, aligned = common.random() < 0.3, common.random() < 0.5
             alike = [common.random() < 0.6 for _ in range(2)]
             options = {
@@ -72,7 +72,7 @@ def random_cases_in_two_workspaces(me, count):
 
 
 @pytest.mark.parametrize(("where", "world"), GROUPS)
-def test_random_cases_on_every_row(where, world):
+def test_random_cases_on_every_kernel(where, world):
     takes_turns = where.on_gpu and not where.threads
     where.run(random_cases_in_two_workspaces, world, 12 if world > 8 or takes_turns else 24)
 
@@ -82,12 +82,13 @@ def whole_matrix(me):
     for op, dtype, reduce in itertools.product(REDUCING, reference.TYPES, reference.OPS):
         case = Case(op, dtype, 1203, reduce)
         inputs = case.inputs(fixture.seed, me.world)
-        for kernel in case.rows():
+        for kernel in case.kernels():
             fixture.check(case, kernel, inputs)
     fixture.close()
 
 
 @pytest.mark.parametrize("world", [2, 5])
+@pytest.mark.quick
 def test_every_dtype_with_every_reduction(place, world):
     place.run(whole_matrix, world)
 
@@ -101,15 +102,16 @@ def whole_packs(me):
             continue
         case = Case(op, dtype, packs * 16 // reference.size(dtype))
         inputs = case.inputs(packs, me.world)
-        for kernel in case.rows():
+        for kernel in case.kernels():
             fixture.check(case, kernel, inputs)
             fixture.check(case, kernel, inputs, in_place=packs == 131, shared=[True] * 2)
-            # One rank is askew, and so runs another instance than its peers.
+            # One rank is unaligned, and so runs another instance than its peers.
             fixture.check(case, kernel, inputs, (0, int(me.rank == 1)), shared=[True] * 2)
     fixture.close()
 
 
 @pytest.mark.parametrize("world", [2, 3, 4, 8])
+@pytest.mark.quick
 def test_whole_packs_on_the_instances_for_a_fixed_rank_count(place, world):
     place.run(whole_packs, world)
 
@@ -119,21 +121,22 @@ def every_way_of_sharing(me):
         Fixture(me, 2 * MIB, max_bytes=64 * KIB),
         list(itertools.product([False, True], repeat=2)),
     )
-    for op, numel in itertools.product(ROWS, [0, 20_000, 50_001]):
+    for op, numel in itertools.product(KERNELS, [0, 20_000, 50_001]):
         case = Case(op, "bf16", numel, root=me.world - 1)
         inputs = case.inputs(numel, me.world)
-        for kernel, shared, in_place in itertools.product(ROWS[op], sharing, [False, True]):
+        for kernel, shared, in_place in itertools.product(KERNELS[op], sharing, [False, True]):
             if "lamport" in kernel and any(shared):
                 continue
             fixture.check(case, kernel, inputs, (8 * me.rank, 0), in_place, shared)
         # One rank's arrays are ordinary, and another works in place.
-        for kernel in ROWS[op]:
+        for kernel in KERNELS[op]:
             fixture.check(case, kernel, inputs, shared=[me.rank != 1] * 2)
             fixture.check(case, kernel, inputs, in_place=me.rank == 0, shared=[True] * 2)
     fixture.close()
 
 
 @pytest.mark.sanitized
+@pytest.mark.quick
 def test_every_way_of_sharing(every_place):
     every_place.run(every_way_of_sharing, 3)
 
@@ -163,9 +166,9 @@ def bit_patterns(me):
         inputs = [draw().tobytes() for _ in range(me.world)]
         for op, dtype in [("all_gather", "u8"), ("allreduce", "fp16"), ("allreduce", "i32")]:
             case = Case(op, dtype, len(inputs[0]) // reference.size(dtype))
-            for kernel in case.rows():
+            for kernel in case.kernels():
                 fixture.check(case, kernel, inputs)
-    for kernel in ROWS["reduce_scatter"]:
+    for kernel in KERNELS["reduce_scatter"]:
         fixture.check(Case("reduce_scatter", "fp32", 2 * 999), kernel, inputs)
     fixture.close()
 
@@ -200,16 +203,18 @@ def test_values_worked_out_from_the_documented_rules(place):
 
 
 def chained(me):
-    """All rows in one graph, each feeding the next, replayed on new data with a late rank."""
+    """All kernels in one graph, each feeding the next, replayed on new data with a late rank."""
     fixture, shard = Fixture(me, 512 * KIB), 5008
     size = 4 * shard * me.world
     a, b = (fixture.array(array.blank(size), size, "fp32") for array in fixture.arrays[1])
     small = fixture.array(fixture.arrays[0][0].blank(4 * shard), 4 * shard, "fp32")
     comm, stream = fixture.comm, {"stream": me.device.stream}
-    pairs = list(zip(ROWS["reduce_scatter"], ROWS["all_gather"], strict=True))
+    scatters, gathers = KERNELS["reduce_scatter"], KERNELS["all_gather"]
+    longest = max(len(scatters), len(gathers))
+    pairs = [(scatters[k % len(scatters)], gathers[k % len(gathers)]) for k in range(longest)]
 
     def calls():
-        for kernel in ROWS["allreduce"]:
+        for kernel in KERNELS["allreduce"]:
             comm.all_reduce(a, b, kernel=kernel, **stream)
             comm.all_reduce(b, a, "avg", **stream)
         for scatter, gather in pairs:
@@ -225,13 +230,14 @@ def chained(me):
         me.barrier()
         time.sleep(0.002 * (step % me.world == me.rank))
         replay()
-        expected = values.sum(0) * me.world ** (len(ROWS["allreduce"]) - 1 + len(pairs))
+        expected = values.sum(0) * me.world ** (len(KERNELS["allreduce"]) - 1 + len(pairs))
         assert fixture.arrays[1][0].get() == expected.astype(np.float32).tobytes()
     fixture.close()
 
 
 @pytest.mark.parametrize("world", [2, 3, 4, 8])
-def test_all_rows_chained_in_a_replayed_graph(place, world):
+@pytest.mark.quick
+def test_all_kernels_chained_in_a_replayed_graph(place, world):
     place.run(chained, world)
 
 
@@ -241,7 +247,7 @@ def in_another_float_mode(me):
     libm.fegetenv(usual.ctypes)
     # The last word is MXCSR: flush subnormals on the way in and out, and round upwards.
     odd[:], odd[7] = usual, usual[7] | 0xC040
-    for dtype, kernel in itertools.product(reference.TUNED, ROWS["allreduce"]):
+    for dtype, kernel in itertools.product(reference.TUNED, KERNELS["allreduce"]):
         call, verify = fixture.prepare(Case("allreduce", dtype, 20_000), kernel)
         libm.fesetenv(odd.ctypes)
         call()

@@ -8,12 +8,13 @@ import uuid
 import pytest
 
 import r4d
-from comm_fixture import KIB, MIB, ROWS, Case, Fixture, connect
+from kernel_builds import SPECS
+from comm_fixture import KIB, MIB, KERNELS, Case, Fixture, connect
 from setup_fixture import held, outcome, resident_bytes
 
 
 def try_every_row(fixture):
-    for op, rows in ROWS.items():
+    for op, rows in KERNELS.items():
         for kernel in rows:
             fixture.check(Case(op, "bf16", 3001), kernel, shared=(True, True))
     fixture.close()
@@ -63,7 +64,7 @@ def on_buffers(me):
         me.device.write(buffers[me.rank] + size // 2, bytes(size // 2))
         me.barrier()
         for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
-            kernel = [row for row in ROWS[op] if "lamport" not in row and "multimem" not in row][-1]
+            kernel = next(name for name in KERNELS[op] if SPECS[name]["zero_copy"] not in ("Never", "InputUnlessInPlace"))
             fixture.check(Case(op, "fp32", 20_000), kernel, **options)
         return set(me.device.read(buffers[me.rank] + size // 2, size // 2))
 

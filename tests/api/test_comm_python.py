@@ -1,4 +1,4 @@
-"""The communicator as Python hosts see it: arrays, shapes, queries and refusals."""
+"""The communicator as Python applications see it: arrays, shapes, queries and refusals."""
 
 import gc
 import uuid
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import r4d
-from comm_fixture import ROWS, connect
+from comm_fixture import KERNELS, MULTIMEM, connect
 
 
 class Foreign:
@@ -110,7 +110,7 @@ def answers(me):
     with connect(me, exact=False) as comm:
         chosen = [
             comm.select(op, dtype="bf16", numel=me.world << shift)
-            for op in ROWS
+            for op in KERNELS
             for shift in (2, 22)
         ]
         verdicts = {row["name"]: row for row in comm.explain("allreduce")}
@@ -155,11 +155,11 @@ def test_a_direct_call_runs_where_select_declines():
 
 def test_without_a_communicator_select_offers_no_multimem(monkeypatch):
     monkeypatch.setenv("R4D_PLATFORM", "host")
-    for op in ROWS:
+    for op in KERNELS:
         for world in (1, 5, 16):
             serving = [
                 v["name"] for v in r4d.explain(op, world_size=world, comm=1, exact=0) if v["ok"]
             ]
-            assert set(serving) == {row for row in ROWS[op] if "multimem" not in row}
+            assert set(serving) == set(KERNELS[op]) - set(MULTIMEM)
         assert r4d.select(op, world_size=17, comm=1) is None
-    assert r4d.select("reduce_scatter", world_size=4) in ROWS["reduce_scatter"]
+    assert r4d.select("reduce_scatter", world_size=4) in KERNELS["reduce_scatter"]

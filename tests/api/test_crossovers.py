@@ -189,9 +189,9 @@ def test_sizes_far_from_a_narrow_sweep_stay_with_the_model():
 
 
 def test_near_equals_do_not_take_turns():
-    dice = random.Random(1)
+    generator = random.Random(1)
     for _ in range(50):
-        rows = timings(dict.fromkeys(LINES, (5, KIB)), noise=lambda: dice.uniform(0.976, 1.024))
+        rows = timings(dict.fromkeys(LINES, (5, KIB)), noise=lambda: generator.uniform(0.976, 1.024))
         (band,) = crossovers.find(rows)["allreduce"]
         assert band["choices"] != [FALLBACK]
     rows = timings({LAMPORT: (5, KIB), FLAG: (5.2, 0.96 * KIB)})
@@ -200,11 +200,11 @@ def test_near_equals_do_not_take_turns():
 
 
 def test_any_timings_give_a_text_that_select_follows(ask):
-    dice = random.Random(2)
+    generator = random.Random(2)
     for _ in range(100):
-        sizes = sorted(dice.sample([*range(1, 9), *SIZES, 1536, 5000, 3 << 30], dice.randint(1, 9)))
+        sizes = sorted(generator.sample([*range(1, 9), *SIZES, 1536, 5000, 3 << 30], generator.randint(1, 9)))
         lines = dict.fromkeys([*LINES, MULTIMEM], (5, KIB))
-        rows = timings(lines, sizes, lambda: math.exp(dice.gauss(0, 0.4)))
+        rows = timings(lines, sizes, lambda: math.exp(generator.gauss(0, 0.4)))
         bands, tuning = crossovers.find(rows)["allreduce"], text(rows)
         for row in rows:
             choices, times = crossovers.choices_at(bands, row["size"]), crossovers.times(row)

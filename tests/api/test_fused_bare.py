@@ -84,7 +84,7 @@ def compressed(me, max_bytes):
     fixture, full = Fixture(me, max_bytes), max_bytes // 2
     lengths = [0, 64, 192, 4096, 8192 + 64, 65536 + 320, full - 64, full]
     for n, numel in enumerate(length for length in lengths if length <= full):
-        fixture.arena.clear(askew=(n + me.rank) % 3 == 0)
+        fixture.arena.clear(unaligned=(n + me.rank) % 3 == 0)
         call, verify = fixture.prepare_wht6(["bf16", "fp16"][n % 2], numel, in_place=n % 4 == 2)
         call()
         verify()
@@ -145,7 +145,7 @@ def norms(me):
     fixture = Fixture(me, 10 * MIB)
     most = (512, 10240 if me.device.name != "cpu" else 1024)
     for n, shape in enumerate([(1, 8), (1, 5120), (10, 5120), (11, 5120), (32, 10240), most]):
-        fixture.arena.clear(askew=(n + me.rank) % 4 == 0)
+        fixture.arena.clear(unaligned=(n + me.rank) % 4 == 0)
         call, verify = fixture.prepare_norm(*shape, in_place=n % 2)
         call()
         verify()
@@ -182,6 +182,7 @@ def mixed(me):
 
 
 @pytest.mark.sanitized
+@pytest.mark.quick
 def test_the_entries_interleave(every_place):
     every_place.run(mixed, 2)
 

@@ -34,7 +34,7 @@ def every_form(me):
     forms = list(itertools.product(["bf16", "fp16"], *[[True, False]] * 4))
     random.Random(me.world).shuffle(forms)
     for seed, (shape, form) in enumerate(zip(shapes * 2, forms, strict=False)):
-        arena.clear(askew=(seed + me.rank) % 3 == 0)
+        arena.clear(unaligned=(seed + me.rank) % 3 == 0)
         norm = Norm(*shape, *form).load(me, arena, seed)
         launch(me, comm, norm)
         digests = me.exchange(norm.verify())
@@ -43,6 +43,7 @@ def every_form(me):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 4, 7])
+@pytest.mark.quick
 def test_every_form_and_shape(place, world):
     place.run(every_form, world)
 

@@ -67,7 +67,7 @@ class Fixture:
 
     def check(self, logits, dtype, cuts=None, keys=None, sample=None, **options):
         logits, keys = rounded(logits, dtype), self.keys(len(logits)) if keys is None else keys
-        self.arena.clear(askew=self.me.rank % 2)
+        self.arena.clear(unaligned=self.me.rank % 2)
         call, out = self.prepare(
             logits, dtype, self.shard(logits.shape[1], cuts), keys, sample, **options
         )
@@ -129,7 +129,7 @@ def test_any_sharding_gives_one_result_and_the_cpus(every_place, cpu):
 
 def five_steps(me, size, cuts, rank, rows):
     fixture = Fixture(me, size * (4 * rank + 100) + MIB)
-    fixture.arena.clear(askew=rank % 8 != 0)
+    fixture.arena.clear(unaligned=rank % 8 != 0)
     mine, keys = fixture.shard(size, cuts), fixture.keys(rows)
     whole, markov = fixture.markov(size, rank, mine, "i64" if rank % 8 else "i32")
     logits = rounded(fixture.random.normal(0, 2, (5, rows, size)), "bf16")
@@ -151,6 +151,7 @@ def five_steps(me, size, cuts, rank, rows):
 
 
 @pytest.mark.parametrize(("world", "rank", "rows"), [(1, 40, 1), (2, 13, 4), (3, 64, 7)])
+@pytest.mark.quick
 def test_five_biased_steps_in_one_graph(place, world, rank, rows):
     place.run(five_steps, world, 5000, None, rank, rows)
 
@@ -175,7 +176,7 @@ def bad_indices(me):
     fixture.verify(out, expected, keys)
 
 
-def test_a_previous_token_or_slot_that_does_not_exist_spoils_only_its_row(place):
+def test_a_previous_token_or_slot_that_does_not_exist_poisons_only_its_row(place):
     place.run(bad_indices, 2)
 
 

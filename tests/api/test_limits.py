@@ -10,14 +10,14 @@ import pytest
 
 import r4d
 import reference
-from comm_fixture import KIB, MIB, ROWS, Case, Fixture, connect
+from comm_fixture import KIB, MIB, KERNELS, Case, Fixture, connect
 from guarded import POISON
 from r4d.testing.bare_buffers import BareBuffers
 
 PAIRS = [
     (op, row)
     for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast")
-    for row in ROWS[op]
+    for row in KERNELS[op]
 ]
 
 
@@ -36,13 +36,13 @@ def awkward_lengths(me):
 
     for numel, pair in zip(range(0, 4097, 1 if on_cpu else 7), itertools.cycle(PAIRS)):
         check(*pair, numel)
-    # Packs, warps, blocks, tiles, stages, steps and chunks are all powers of two in this group.
+    # Packs, warps, blocks, tiles, Lamport buffers, steps and chunks are all powers of two in this group.
     for pair, power, step in itertools.product(PAIRS, range(3, 17), (-1, 0, 1)):
         check(*pair, 2**power + step)
     fixture.close()
 
 
-def test_every_short_length_and_each_threshold_on_every_row(place):
+def test_every_short_length_and_each_threshold_on_every_kernel(place):
     place.run(awkward_lengths, 2)
 
 

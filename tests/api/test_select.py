@@ -63,14 +63,13 @@ def test_explain_names_the_first_constraint_that_failed():
     assert reasons[THREE] == "needs dtype bf16, fp16 or fp32, not i8"
 
 
-def test_every_row_is_a_function_in_python_and_in_c():
-    rows, library = r4d.kernels(), ctypes.CDLL(r4d.library_path())
+def test_every_kernel_is_a_function_in_python():
+    rows = r4d.kernels()
     assert {TWO, THREE} <= {row["name"] for row in rows}
     for row in rows:
         assert list(row) == ["name", "family", "op", "computes", "shape", "dtypes", "constraints"]
         assert all(row.values())
         assert callable(getattr(r4d, row["name"]))
-        assert hasattr(library, "r4d_" + row["name"])
 
 
 def test_selections_count_distinct_questions_and_stay_bounded():

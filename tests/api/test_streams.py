@@ -80,6 +80,7 @@ def across_streams(me):
         gate.open()
 
 
+@pytest.mark.quick
 def test_calls_on_other_streams_follow_in_order(streams):
     streams.run(across_streams, 2)
 

@@ -1,4 +1,5 @@
-// Each primitive in a kernel of its own, so that tests/codegen/test_hip_code.py can read what it becomes.
+// Each primitive in a kernel of its own, so that tests/codegen/test_hip_code.py can read what it
+// becomes.
 #include "platform/platform.h"
 
 using namespace r4d;

@@ -55,7 +55,7 @@ def test_every_kernel_but_multimem_has_every_target(kernels):
     names = {target: sorted(k.name for k in kernels if k.target == target) for target in TARGETS}
     assert {kernel.target for kernel in kernels} == set(TARGETS)
     assert all(built == names[TARGETS[0]] for built in names.values())
-    for file in ROOT.glob("kernels/*.cu"):
+    for file in ROOT.glob("kernels/*/*.cu"):
         is_built = any(name.startswith(f"{file.stem}_") for name in names[TARGETS[0]])
         assert is_built == ("multimem" not in file.stem), file
 

@@ -120,7 +120,7 @@ def test_the_threads_device_is_left_as_it_was(run):
 
 
 def host_memory(me):
-    """Whether zero copy is offered, for the host's ordinary memory and for its uncached memory."""
+    """Whether zero copy is offered, for the application's ordinary memory and for its uncached memory."""
     fixture, offered = comm_fixture.Fixture(me, 64 * KIB), []
     for flags in 0, UNCACHED:
         address = cuda_make("hipExtMallocWithFlags", MIB, flags)
@@ -128,10 +128,10 @@ def host_memory(me):
         fixture.arrays[1] = [
             comm_fixture.Guarded(me.device, 0, address + k * 256 * KIB) for k in (1, 2)
         ]
-        before = double().double_count(b"offers")
+        before = double().double_count(b"registered")
         me.barrier()
         fixture.check(Case("allreduce", "fp32", 5000), "allreduce_twoshot", shared=(True, True))
-        offered.append(double().double_count(b"offers") > before)
+        offered.append(double().double_count(b"registered") > before)
     fixture.close()
     return offered
 

@@ -1,4 +1,4 @@
-// A host for the sanitizers: every row and both doors, with ranks as threads.
+// A program for the sanitizers: every kernel and both APIs, with ranks as threads.
 //
 // The workspaces and arrays are heap blocks of the exact size, so AddressSanitizer sees any stray
 // access, and every rank has them at one address, so ThreadSanitizer sees races between ranks.

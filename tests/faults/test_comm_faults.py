@@ -9,7 +9,7 @@ import pytest
 
 import kill_soak
 import r4d
-from comm_fixture import KIB, ROWS, Case, Fixture, connect
+from comm_fixture import KIB, KERNELS, Case, Fixture, connect
 from guarded import POISON
 from two_streams import TwoStreams
 
@@ -25,12 +25,12 @@ def assert_fails(fixture, call, kind, words=None):
 def every_row():
     """For each row of the four collectives, a case, and the kernel that is the first to wait."""
     for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
-        for row in ROWS[op]:
+        for row in KERNELS[op]:
             yield Case(op, "bf16", 3000), row, "agree" if op == "broadcast" else row
 
 
 def missing_rank(me):
-    for op, rows in ROWS.items():
+    for op, rows in KERNELS.items():
         for kernel in rows:
             fixture = Fixture(me, 256 * KIB, timeout=0.5, max_bytes=256 * KIB)
             case = Case(op, "bf16", 9000, root=2)
@@ -49,7 +49,7 @@ def missing_rank(me):
             fixture.close()
 
 
-def test_a_missing_rank_on_every_row(place):
+def test_a_missing_rank_on_every_kernel(place):
     place.run(missing_rank, 3)
 
 
@@ -103,7 +103,7 @@ def another_length(me):
         fixture.close()
 
 
-def test_one_element_less_is_a_mismatch_on_every_row(place):
+def test_one_element_less_is_a_mismatch_on_every_kernel(place):
     place.run(another_length, 3)
 
 
@@ -151,7 +151,7 @@ def test_abort_from_another_thread_and_a_new_group_afterwards(place):
     place.run(abort_while_waiting, 3)
 
 
-def abort_on_every_row(me):
+def abort_on_every_kernel(me):
     for case, row, _ in every_row():
         fixture = Fixture(me, 32 * KIB, timeout=30, max_bytes=64 * KIB)
         call, _ = fixture.prepare(case, row, shared=(True, True))
@@ -166,8 +166,9 @@ def abort_on_every_row(me):
         fixture.close()
 
 
-def test_abort_frees_every_row(place):
-    place.run(abort_on_every_row, 2)
+@pytest.mark.quick
+def test_abort_frees_every_kernel(place):
+    place.run(abort_on_every_kernel, 2)
 
 
 def peer_dies(me):

@@ -34,13 +34,13 @@ EDGES = [
 SPLINTERS = [b"\0", b"\xff" * 4 + b"\x0f", b"\xff" * 9 + b"\1", b"\xff" * 20, b"\xc3", b"\xf8\x7f"]
 
 
-def damaged(dice, raw, keep_length=False):
+def damaged(generator, raw, keep_length=False):
     data = bytearray(raw)
-    for _ in range(dice.choice([1, 1, 1, 2, 5])):
-        at = dice.randrange(len(data) + 1)
-        flipped = bytes(byte ^ 1 << dice.randrange(8) for byte in data[at : at + 1])
-        piece = dice.choice([flipped, flipped, dice.randbytes(4), dice.choice(SPLINTERS), b""])
-        data[at : at + dice.choice([len(piece)] * 4 + [0, 1, len(data)])] = piece
+    for _ in range(generator.choice([1, 1, 1, 2, 5])):
+        at = generator.randrange(len(data) + 1)
+        flipped = bytes(byte ^ 1 << generator.randrange(8) for byte in data[at : at + 1])
+        piece = generator.choice([flipped, flipped, generator.randbytes(4), generator.choice(SPLINTERS), b""])
+        data[at : at + generator.choice([len(piece)] * 4 + [0, 1, len(data)])] = piece
     return bytes(data.ljust(len(raw), b"\0")[: len(raw)] if keep_length else data)
 
 
@@ -58,14 +58,14 @@ def handles(me):
     """Checksums are made right, as in src/bare/handle.rs, so that the damage gets past them."""
     pointer, handle = r4d.ar_ipc_alloc(4096)
     me.device.write(pointer, b"\x42")
-    dice, before = random.Random(1), held()
+    generator, before = random.Random(1), held()
 
     def attempt():
-        forged = bytearray(damaged(dice, handle, dice.random() < 0.9))
+        forged = bytearray(damaged(generator, handle, generator.random() < 0.9))
         if len(forged) == len(handle):
-            struct.pack_into("Q", forged, dice.randrange(40, 104, 8), dice.choice(EDGES))
+            struct.pack_into("Q", forged, generator.randrange(40, 104, 8), generator.choice(EDGES))
             # It names this process, or one that cannot exist.
-            struct.pack_into("Q", forged, 72, dice.choice([os.getpid(), 2**40]))
+            struct.pack_into("Q", forged, 72, generator.choice([os.getpid(), 2**40]))
             struct.pack_into("I", forged, 32, 0)
             struct.pack_into("I", forged, 32, zlib.crc32(forged))
         try:
@@ -83,10 +83,10 @@ def handles(me):
 
 def packets(_):
     """It stops before memory is used, since a rank must believe what a peer says of its own."""
-    dice, before = random.Random(2), held()
+    generator, before = random.Random(2), held()
 
     def attempt():
-        target, seed = dice.randrange(20), dice.random()
+        target, seed = generator.randrange(20), generator.random()
 
         def meddle(number, packet, _):
             if b"map the peers" in packet:
@@ -101,13 +101,13 @@ def packets(_):
 
 
 def introductions(_):
-    dice = random.Random(3)
+    generator = random.Random(3)
 
     def exchange(mine):
         release = mine[0] + 1
         theirs = mine[:release] + b"\1" + mine[release + 1 :]
         used = len(theirs.rstrip(b"\0"))
-        return [mine, damaged(dice, theirs[:used], True) + theirs[used:]]
+        return [mine, damaged(generator, theirs[:used], True) + theirs[used:]]
 
     def create():
         return r4d.Communicator(0, 2, "cpu", exchange=exchange, timeout=0.001)
@@ -117,14 +117,14 @@ def introductions(_):
 
 
 def mailboxes(me):
-    """Rank 1's first parcel is rank 0's own, damaged, in a slot of src/comm/channel/mapped.rs."""
-    dice, slot = random.Random(4), 1024
+    """Rank 1's first message is rank 0's own, damaged, in a slot of src/bootstrap/mailboxes.rs."""
+    generator, slot = random.Random(4), 1024
     buffers = [me.device.allocate(r4d.workspace_bytes(2, "cpu", 1024)) for _ in range(2)]
 
-    def attempt(parcel):
+    def attempt(message):
         ctypes.memset(buffers[0], 0, 32 * slot)
-        length = dice.choice([len(parcel)] * 9 + [0, 1001, 2**32 - 1])
-        body = struct.pack("I", length) + struct.pack("Q1008s", 1, parcel)
+        length = generator.choice([len(message)] * 9 + [0, 1001, 2**32 - 1])
+        body = struct.pack("I", length) + struct.pack("Q1008s", 1, message)
         me.device.write(buffers[0] + 17 * slot, struct.pack("I", zlib.crc32(body)) + body)
         return outcome(
             lambda: r4d.Communicator(0, 2, "cpu", buffers=buffers, max_bytes=1024, timeout=0.001)
@@ -132,14 +132,14 @@ def mailboxes(me):
 
     attempt(b"")
     first = me.device.read(buffers[1] + 16 * slot, slot)
-    parcel = first[16 : 16 + struct.unpack_from("I", first, 4)[0]]
-    assert b"agree on their settings" in parcel
-    kinds = tally(attempt(damaged(dice, parcel)) for _ in range(2000 * SCALE))
+    message = first[16 : 16 + struct.unpack_from("I", first, 4)[0]]
+    assert b"agree on their settings" in message
+    kinds = tally(attempt(damaged(generator, message)) for _ in range(2000 * SCALE))
     assert None not in kinds and {r4d.Mismatch, r4d.Timeout} <= set(kinds)
 
 
 def queries(_):
-    dice, rows = random.Random(5), {row["name"]: row["op"] for row in r4d.kernels()}
+    generator, rows = random.Random(5), {row["name"]: row["op"] for row in r4d.kernels()}
     usual = {
         "world_size": [1, 2, 2, 3, 8, 16],
         "dtype": [*reference.TYPES, "torch.bfloat16"],
@@ -167,20 +167,20 @@ def queries(_):
     ]
 
     def bent(text):
-        if dice.random() < 0.95:
+        if generator.random() < 0.95:
             return text
-        return damaged(dice, str(text).encode()).decode(errors="surrogateescape")
+        return damaged(generator, str(text).encode()).decode(errors="surrogateescape")
 
     answers = set()
     for _ in range(5000 * SCALE):
-        op = dice.choice(list(rows.values()))
+        op = generator.choice(list(rows.values()))
         query = {
-            bent(key): bent(dice.choice(values)) if dice.random() < 0.93 else dice.choice(odd)
+            bent(key): bent(generator.choice(values)) if generator.random() < 0.93 else generator.choice(odd)
             for key, values in usual.items()
-            if key == "world_size" or dice.random() < 0.6
+            if key == "world_size" or generator.random() < 0.6
         }
-        os.environ["R4D_TUNING"] = dice.choice(
-            ["", "", "", repr(damaged(dice, b"link=pcie, flag_gbps=2.5e1"))[2:-1]]
+        os.environ["R4D_TUNING"] = generator.choice(
+            ["", "", "", repr(damaged(generator, b"link=pcie, flag_gbps=2.5e1"))[2:-1]]
         )
         asked = bent(op)
         answer, verdicts = r4d.select(asked, **query), r4d.explain(asked, **query)
@@ -192,7 +192,7 @@ def queries(_):
 
 
 def tunings(_):
-    dice, kinds = random.Random(6), collections.Counter()
+    generator, kinds = random.Random(6), collections.Counter()
     whole = (
         "link=pcie, flag_gbps=2.5e1; allreduce@4: model <1 KiB, multimem/lamport <=64K, "
         "twoshot <1.5M, fallback/flag; all_gather@2: direct"
@@ -200,11 +200,11 @@ def tunings(_):
     words = [*re.findall(r"\w+|.", whole), *map(str, EDGES), "nan", "inf", "≤", "İ"]
     for _ in range(2000 * SCALE):
         shuffled = re.findall(r"\w+|.", whole)
-        at = dice.randrange(len(shuffled))
-        shuffled[at : at + dice.choice([0, 1, 1, 99])] = dice.sample(words, dice.randrange(3))
-        broken = damaged(dice, whole.encode()).replace(b"\0", b"").decode(errors="surrogateescape")
-        os.environ["R4D_TUNING"] = text = dice.choice(["".join(shuffled), broken])
-        query = {"world_size": 4, "comm": 1, "exact": 0, "numel": 1 << dice.randrange(24)}
+        at = generator.randrange(len(shuffled))
+        shuffled[at : at + generator.choice([0, 1, 1, 99])] = generator.sample(words, generator.randrange(3))
+        broken = damaged(generator, whole.encode()).replace(b"\0", b"").decode(errors="surrogateescape")
+        os.environ["R4D_TUNING"] = text = generator.choice(["".join(shuffled), broken])
+        query = {"world_size": 4, "comm": 1, "exact": 0, "numel": 1 << generator.randrange(24)}
         answer, verdicts = r4d.select("allreduce", **query), r4d.explain("allreduce", **query)
         assert answer == next((row["name"] for row in verdicts if row["ok"]), None), text
         assert answer != "allreduce_multimem", text

@@ -1,4 +1,4 @@
-"""The CPU kernels and the C and C++ hosts, under AddressSanitizer, UBSan and ThreadSanitizer.
+"""The CPU kernels and the C and C++ applications, under AddressSanitizer, UBSan and ThreadSanitizer.
 
 The Rust code is linked as `make library` compiled it, to kernels that are compiled anew. So it is
 not instrumented, though AddressSanitizer does see its allocations, leaks and copies.
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from cpp_fixture import CXX, check_vllm_host
-from kernel_builds import KERNELS, build_kernels
+from kernel_builds import SPECS, build_kernels
 from programs import ROOT, attempt, output
 
 SANITIZERS = {
@@ -61,10 +61,9 @@ class Build:
 @pytest.fixture(scope="module", params=SANITIZERS)
 def build(request, rust, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    sources = [*(f"{name}.cu" for name in KERNELS), "platform/host.cpp"]
     # Forced inlining would only make the compile many times longer.
     flags = [*SANITIZERS[request.param], "-Dalways_inline="]
-    kernels = build_kernels(folder / "kernels.so", sources, *flags)
+    kernels = build_kernels(folder / "kernels.so", SPECS, *flags, others=["platform/cpu.cpp"])
     exports = re.findall(r"\b(r4d_\w+)\(", (ROOT / "include/r4d.h").read_text())
     wanted = ["-Wl,--no-as-needed", *(f"-Wl,-u,{name}" for name in exports)]
     output("cc", "-shared", "-Wl,-S", *wanted, kernels, rust, "-lm", "-o", folder / "r4d.so")

@@ -37,10 +37,10 @@ def cut_off(_):
     assert set(whole) == {(None, "it worked")} and len(packets) > 30
     before = held()
     for cut in range(len(packets)):
-        hub, spoke = create_through(lambda n, packet, _, cut=cut: n < cut and packet, 1)
-        assert spoke[0] in (r4d.PeerFailed, r4d.Timeout) and "the ranks could not" in spoke[1]
+        root, peer = create_through(lambda n, packet, _, cut=cut: n < cut and packet, 1)
+        assert peer[0] in (r4d.PeerFailed, r4d.Timeout) and "the ranks could not" in peer[1]
         # The last two packets tell rank 1 of a vote that rank 0 has already won.
-        assert hub[0] in (r4d.PeerFailed, r4d.Timeout) or cut >= len(packets) - 2, hub
+        assert root[0] in (r4d.PeerFailed, r4d.Timeout) or cut >= len(packets) - 2, root
     assert held() == before
 
 
@@ -167,7 +167,7 @@ def test_a_rank_that_joins_and_leaves_before_the_rest_have_come(name):
         with dial(name) as leaver:
             release = this_build()
             leaver.send(bytes([0, len(release), *release, 1, 3]))
-    assert zero.result() == (r4d.PeerFailed, "the ranks could not meet: rank 1 has left the group")
+    assert zero.result() == (r4d.PeerFailed, "the ranks could not connect: rank 1 has left the group")
     assert works(name)
 
 

@@ -1,4 +1,4 @@
-"""A PyTorch host on the bare API: a process for each rank, with handles swapped over gloo."""
+"""A PyTorch application on the bare API: a process for each rank, with handles swapped over gloo."""
 
 import pytest
 
@@ -13,7 +13,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 SIZES = [16, 1 << 10, 10 * 10240, 11 * 10240, 1 << 20, (1 << 20) + 16, 9 << 20, MAX_BYTES]
 
 
-class Host:
+class Engine:
     def __init__(self, rank, world, device):
         self.rank, self.world = rank, world
         self.kernel = getattr(r4d, r4d.select("allreduce", world_size=world, dtype=torch.bfloat16))
@@ -39,7 +39,7 @@ class Host:
 
 def serve(me, folder):
     device = join(me, folder, "gloo")
-    host, seed = Host(me.rank, me.world, device), 0
+    engine, seed = Engine(me.rank, me.world, device), 0
     for dtype in DTYPES:
         xs = [torch.empty(size // dtype.itemsize, dtype=dtype, device=device) for size in SIZES]
         outs = [torch.empty_like(x) for x in xs]
@@ -48,7 +48,7 @@ def serve(me, folder):
             # A producer and a consumer around each call, with no host synchronisation between.
             for x, out in zip(xs, outs, strict=True):
                 total = torch.full_like(x, float("nan"))
-                host.all_reduce(x.clone(), total)
+                engine.all_reduce(x.clone(), total)
                 out.copy_(total)
 
         runs = [step]
@@ -67,7 +67,7 @@ def serve(me, folder):
             assert [same_bits(*pair) for pair in zip(outs, expected, strict=True)] == [True] * len(
                 xs
             )
-    r4d.ar_check(host.flags[0])
+    r4d.ar_check(engine.flags[0])
     me.barrier()
 
 
@@ -78,12 +78,12 @@ def test_a_torch_host(processes, world, tmp_path):
 
 def serve_from_the_drivers_pool(me, folder):
     device = join(me, folder, "gloo")
-    host, graph = Host(me.rank, me.world, device), torch.cuda.CUDAGraph()
+    engine, graph = Engine(me.rank, me.world, device), torch.cuda.CUDAGraph()
     inputs = random_inputs(1, me.world, 30 << 17, torch.float32, device)
     out = torch.full_like(inputs[0], float("nan"))
     with torch.cuda.graph(graph):
         total = inputs[me.rank].clone()
-        host.all_reduce(total, total)
+        engine.all_reduce(total, total)
         out.copy_(total)
         del total
     graph.replay()

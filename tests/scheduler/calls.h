@@ -1,9 +1,11 @@
 // Random calls of the collectives' kernels, each with the answers that plain loops give.
 //
-// Stages and tiles are a few packs long, so that a short schedule has many steps and reuses them.
+// Lamport buffers and tiles are a few packs long, so that a short schedule has many steps and
+// reuses them.
 #pragma once
 
 #include <algorithm>
+#include <string>
 #include <vector>
 
 #include "machine.h"
@@ -19,8 +21,8 @@ constexpr u8 kUnwritten = 0xfe;
 struct Array {
   u8* at;
   Bytes before, after;
-  // After a fault, peers may go on writing an array that was offered to them.
-  bool is_offered = false;
+  // After a fault, peers may go on writing an array that was registered with them.
+  bool is_registered = false;
   // What a fault may leave in each word.
   u32 poison = ~0u;
 };
@@ -31,6 +33,7 @@ struct Part {
   Launch launch;
   u32 blocks, threads;
   std::vector<Array> arrays;
+  ArrayAddresses registered{};
   bool is_sampler = false;
 
   u64 add(Bytes before, Bytes after, u32 offset = 0) {
@@ -41,22 +44,26 @@ struct Part {
 };
 using Call = std::vector<Part>;
 
-enum class Op { Allreduce, ReduceScatter, AllGather, Broadcast };
-enum class Cut { Lamport, LamportTwice, OneTile, TilePerRank };
-// Which arrays a rank may offer, as in src/comm/collectives.rs.
-enum class Lends { Nothing, InputIfApart, Input, Output, Both };
+// A kernel's spec, from tests/support/kernel_specs.json. src/ops/ explains the fields' values.
+struct Spec {
+  std::string name, op, input, output, protocol;
+  u32 shots;
+  std::string zero_copy;
+  u32 world_mask;
 
-struct Collective {
-  Op op;
-  Cut cut;
-  Lends lends;
+  bool is_broadcast() const { return input == "Whole" && output == "FromRoot"; }
+  bool lets_peers_read(bool in_place) const {
+    return zero_copy == "Input" || zero_copy == "Both" ||
+           (zero_copy == "InputUnlessInPlace" && !in_place);
+  }
+  bool lets_peers_write() const { return zero_copy == "Output" || zero_copy == "Both"; }
 };
 
 // A call with no arrays yet. Each rank draws a grid of its own.
 inline Call blank_call(u32 world, const std::string& symbol, const Launch& common) {
   Call call;
   for (u32 rank = 0; rank < world; ++rank) {
-    // As in src/launch/plan.rs, every block has work.
+    // As in src/launch/plan/, every block has work.
     const u32 threads = 1 + below(4), whole = (common.bytes + PACK_BYTES - 1) / PACK_BYTES;
     const u32 packs = common.tile_packs ? common.tile_packs : whole;
     const u32 most = common.channels ? common.channels : std::clamp(packs / threads, 1u, 3u);
@@ -95,20 +102,28 @@ void add_to(Bytes& total, const Bytes& other) {
   }
 }
 
-// What a rank that has all the answers would hold: the sum, the joined inputs, or the root's.
-inline Bytes whole_answer(Op op, const Launch& launch, const std::vector<Bytes>& inputs) {
-  Bytes answer = inputs[op == Op::Broadcast ? launch.root : 0];
-  for (size_t rank = 1; rank < inputs.size() && op != Op::Broadcast; ++rank) {
-    if (op == Op::AllGather) {
-      answer.insert(answer.end(), inputs[rank].begin(), inputs[rank].end());
+// What `rank` must get, from the shard that each rank has for it.
+inline Bytes expected_output(const Spec& spec, const Launch& launch,
+                             const std::vector<Bytes>& inputs, u32 rank) {
+  const auto shard_from = [&](u32 sender) {
+    const auto first =
+        inputs[sender].begin() + (spec.input == "Scattered" ? rank * launch.bytes : 0);
+    return Bytes(first, first + launch.bytes);
+  };
+  if (spec.output == "FromRoot") return shard_from(launch.root);
+  Bytes output = shard_from(0);
+  for (u32 sender = 1; sender < inputs.size(); ++sender) {
+    const Bytes shard = shard_from(sender);
+    if (spec.output == "Gathered") {
+      output.insert(output.end(), shard.begin(), shard.end());
     } else {
-      (launch.dtype == Dtype::Fp32 ? add_to<float> : add_to<u8>)(answer, inputs[rank]);
+      (launch.dtype == Dtype::Fp32 ? add_to<float> : add_to<u8>)(output, shard);
     }
   }
-  return answer;
+  return output;
 }
 
-// The instance of `file` for this type and rank count, of those in kernels/variants.h.
+// The instance of `file` for this type and rank count, of those in kernels/core/instances.h.
 inline std::string instance(const std::string& file, const std::string& type, u32 world,
                             const std::map<std::string, Body>& kernels) {
   const std::string typed = file + "_" + type, fixed = "_w" + std::to_string(world);
@@ -120,13 +135,14 @@ inline std::string instance(const std::string& file, const std::string& type, u3
   return "";
 }
 
-inline void place_arrays(Part& part, Collective kind, const Bytes& input, const Bytes& output,
-                         bool lends_input, bool lends_output) {
+inline void place_arrays(Part& part, const Spec& spec, const Bytes& input, const Bytes& output,
+                         bool registers_input, bool registers_output) {
   Launch& launch = part.launch;
   const auto offset = [&] {
     return one_in(4) ? below(4) * (launch.dtype == Dtype::U8 ? 1 : 4) : 0;
   };
-  const bool in_place = kind.op == Op::Broadcast || one_in(3);
+  const bool has_no_in_place_form = spec.input == "Scattered" && spec.output == "Gathered";
+  const bool in_place = spec.is_broadcast() || (one_in(3) && !has_no_in_place_form);
   if (in_place) {
     const u32 shard = input.size() == output.size() ? 0 : launch.rank * launch.bytes;
     const u32 input_at = input.size() < output.size() ? shard : 0, output_at = shard - input_at;
@@ -140,18 +156,15 @@ inline void place_arrays(Part& part, Collective kind, const Bytes& input, const 
     launch.input = part.add(input, input, offset());
     launch.output = part.add(Bytes(output.size(), kUnwritten), output, offset());
   }
-  lends_input &= kind.lends != Lends::Output && !(kind.lends == Lends::InputIfApart && in_place);
-  lends_output &= kind.lends == Lends::Output || kind.lends == Lends::Both;
-  lends_input &= launch.input % PACK_BYTES == 0, lends_output &= launch.output % PACK_BYTES == 0;
-  part.arrays.back().is_offered = launch.settles && lends_output;
-  if (!launch.settles) return;
-  for (Neighbour& peer : launch.neighbours) {
-    peer.offer = {lends_input ? launch.input : 0, lends_output ? launch.output : 0};
-  }
+  registers_input &= spec.lets_peers_read(in_place) && launch.input % PACK_BYTES == 0;
+  registers_output &= spec.lets_peers_write() && launch.output % PACK_BYTES == 0;
+  if (!(launch.options & EXCHANGES_ADDRESSES)) return;
+  part.arrays.back().is_registered = registers_output;
+  part.registered = {registers_input ? launch.input : 0, registers_output ? launch.output : 0};
 }
 
-// Whether the part can run the instance for its rank count, as src/launch/mod.rs decides. A short
-// Lamport message gets the thread for each pack that this needs.
+// Whether the part can run the instance for its rank count, as src/launch/launcher.rs decides. A
+// short Lamport message gets the thread for each pack that this needs.
 inline bool suit_fixed_instance(Part& part) {
   const Launch& launch = part.launch;
   if (!launch.bytes || (launch.input | launch.output | launch.bytes) % PACK_BYTES) return false;
@@ -161,18 +174,19 @@ inline bool suit_fixed_instance(Part& part) {
   return true;
 }
 
-inline Call collective(const std::string& file, Collective kind, u32 world,
-                       const std::map<std::string, Body>& kernels) {
+inline Call collective(const Spec& spec, u32 world, const std::map<std::string, Body>& kernels) {
+  const std::string& file = spec.name;
   Launch common{};
   const bool is_tuned = one_in(2) || instance(file, "fold", world, kernels).empty();
   common.dtype = is_tuned ? Dtype::Fp32 : Dtype::U8;
   common.root = below(world);
-  // Without it, as in the bare entries, the ranks exchange no offers.
-  common.settles = kind.lends != Lends::Nothing && !one_in(4);
-  const u32 width = kind.cut == Cut::TilePerRank ? world : 1;
+  // The bare entries exchange no addresses, and not every transport allows a discard.
+  if (spec.zero_copy != "Never" && !one_in(4)) common.options |= EXCHANGES_ADDRESSES;
+  if (!one_in(8)) common.options |= MAY_DISCARD;
+  const u32 width = spec.shots == 2 ? world : 1;
   u32 most = one_in(8) ? kLamportBytes : 256;
-  const bool is_lamport = kind.cut == Cut::Lamport || kind.cut == Cut::LamportTwice;
-  if (kind.cut == Cut::LamportTwice) most = most / 2 * std::min(world, 4u);
+  const bool is_lamport = spec.protocol == "Lamport";
+  if (is_lamport && spec.shots == 2) most = most / 2 * std::min(world, 4u);
   if (!is_lamport) {
     common.channels = 1 + below(kMostChannels),
     common.tile_packs = one_of({1u, 1u, 2u, kMostTilePacks});
@@ -182,55 +196,33 @@ inline Call collective(const std::string& file, Collective kind, u32 world,
   common.bytes = common.stride = below(most + 1) / unit * unit;
   if (is_lamport) {
     const u32 packs = std::max<u32>((common.bytes + PACK_BYTES - 1) / PACK_BYTES, 1);
-    common.tile_packs = kind.cut == Cut::Lamport ? packs : (packs + world - 1) / world;
+    common.tile_packs = (packs + width - 1) / width;
   } else {
     cut_into_channels(common, width);
   }
 
   std::vector<Bytes> inputs(world);
-  const u32 shards = kind.op == Op::ReduceScatter ? world : 1;
+  const u32 shards = spec.input == "Scattered" ? world : 1;
   for (Bytes& input : inputs) input = random_values(common.dtype, common.bytes * shards);
-  const Bytes answer = whole_answer(kind.op, common, inputs);
 
   const std::string type = is_tuned ? "fp32" : "fold";
   Call call = blank_call(world, instance(file, type, 0, kernels), common);
-  const bool lends_inputs = !one_in(3), lends_outputs = !one_in(3);
-  const u32 outsider = below(4 * world);
+  const bool register_inputs = !one_in(3), register_outputs = !one_in(3);
+  const u32 unregistered_rank = below(4 * world);
   for (u32 rank = 0; rank < world; ++rank) {
-    const auto first = answer.begin() + (shards > 1 ? rank * common.bytes : 0);
-    place_arrays(call[rank], kind, inputs[rank], Bytes(first, first + answer.size() / shards),
-                 lends_inputs && rank != outsider, lends_outputs && rank != outsider);
+    place_arrays(call[rank], spec, inputs[rank], expected_output(spec, common, inputs, rank),
+                 register_inputs && rank != unregistered_rank,
+                 register_outputs && rank != unregistered_rank);
     if (!one_in(8) && suit_fixed_instance(call[rank]))
       call[rank].symbol = instance(file, type, world, kernels);
   }
   return call;
 }
 
-inline Call barrier(u32 world) {
+inline Call barrier(const std::string& file, u32 world) {
   Launch common{};
-  common.extra.terms = {0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
-  return blank_call(world, "agree_any", common);
-}
-
-inline Call plain_call(const std::string& file, u32 world,
-                       const std::map<std::string, Body>& kernels) {
-  static const std::map<std::string, Collective> kCollectives = {
-      {"allreduce_lamport", {Op::Allreduce, Cut::Lamport, Lends::Nothing}},
-      {"allreduce_twoshot_lamport", {Op::Allreduce, Cut::LamportTwice, Lends::Nothing}},
-      {"allreduce_flag", {Op::Allreduce, Cut::OneTile, Lends::InputIfApart}},
-      {"allreduce_twoshot", {Op::Allreduce, Cut::TilePerRank, Lends::Both}},
-      {"allreduce_multimem", {Op::Allreduce, Cut::TilePerRank, Lends::Nothing}},
-      {"reduce_scatter_lamport", {Op::ReduceScatter, Cut::Lamport, Lends::Nothing}},
-      {"reduce_scatter_direct", {Op::ReduceScatter, Cut::OneTile, Lends::Input}},
-      {"reduce_scatter_multimem", {Op::ReduceScatter, Cut::OneTile, Lends::Nothing}},
-      {"all_gather_lamport", {Op::AllGather, Cut::Lamport, Lends::Nothing}},
-      {"all_gather_lamport_multimem", {Op::AllGather, Cut::Lamport, Lends::Nothing}},
-      {"all_gather_direct", {Op::AllGather, Cut::OneTile, Lends::Both}},
-      {"broadcast_chunked", {Op::Broadcast, Cut::OneTile, Lends::Output}},
-  };
-  if (file == "agree") return barrier(world);
-  if (!kCollectives.count(file)) fail("tests/scheduler/ has no calls for " + file);
-  return collective(file, kCollectives.at(file), world, kernels);
+  common.tail.barrier = {0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
+  return blank_call(world, file + "_any", common);
 }
 
 }  // namespace r4d::machine

@@ -1,38 +1,41 @@
-// Runs random sequences of calls under random schedules, some with a fault, and judges them.
+// Runs random sequences of calls under random schedules, some with a fault, and checks them.
 //
-//   explore KERNELS.so FIRST_SEED COUNT KERNEL...
+//   explore KERNELS.so FIRST_SEED COUNT SPEC...
+//
+// A SPEC holds the fields of a `Spec`, separated by spaces.
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 
 #include "fused_calls.h"
 
 namespace r4d::machine {
 
-enum Trouble { kNone, kDeath, kStall, kAbort, kMismatch, kOverlap, kTroubles };
-const char* const kTroubleNames[] = {"healthy", "death", "stall", "abort", "mismatch", "overlap"};
+enum Failure { kNone, kDeath, kStall, kAbort, kMismatch, kOverlap, kFailures };
+const char* const kFailureNames[] = {"healthy", "death", "stall", "abort", "mismatch", "overlap"};
 
 constexpr u64 kDeadlineTicks = kIdleTicks + 6, kStallTicks = 2 * kDeadlineTicks;
 constexpr u8 kReused = 0x3c;
 
 class Schedule {
  public:
-  Schedule(const std::map<std::string, Body>& kernels, const std::vector<std::string>& files)
+  Schedule(const std::map<std::string, Body>& kernels, const std::vector<Spec>& specs)
       : kernels_(kernels),
         world_(one_of({1u, 2u, 2u, 2u, 2u, 2u, 3u, 3u, 3u, 3u, 4u, 4u, 5u, 7u, kMostRanks})) {
     first_call_ = one_of({0u, 1u << HEADER_CALL_BITS, 1u << 31}) - below(4);
     for (u32 rank = 0; rank < world_; ++rank) {
       inboxes_[rank] = {u64(allocate(rank, control_bytes(world_))),
                         u64(allocate(rank, world_ * 2 * kScratchBytes))};
-      watches_[rank] = reinterpret_cast<StatusWords*>(allocate(rank, sizeof(StatusWords)));
-      watches_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
-      tallies_[rank] = u64(allocate(rank, sizeof(Tally)));
+      statuses_[rank] = reinterpret_cast<StatusWords*>(allocate(rank, sizeof(StatusWords)));
+      statuses_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
+      local_states_[rank] = u64(allocate(rank, sizeof(LocalState)));
       // As long as the bare entries' `seq`.
-      seqs_[rank] = reinterpret_cast<u32*>(allocate(rank, 512 * sizeof(u32)));
-      std::fill_n(seqs_[rank], MAX_BLOCKS, first_call_);
+      counters_[rank] = reinterpret_cast<Counters*>(allocate(rank, 512 * sizeof(u32)));
+      std::fill_n(counters_[rank]->calls, MAX_BLOCKS, first_call_);
     }
-    planned_ = world_ == 1 || one_in(2) ? kNone : Trouble(1 + below(kTroubles - 1));
-    const auto any_call = [&] { return random_call(files[below(files.size())], world_, kernels); };
+    planned_ = world_ == 1 || one_in(2) ? kNone : Failure(1 + below(kFailures - 1));
+    const auto any_call = [&] { return random_call(specs[below(specs.size())], world_, kernels); };
     calls_.resize(world_ > 4 ? 3 : 3 + below(4));
     for (Call& call : calls_) call = sign(any_call());
 
@@ -51,21 +54,21 @@ class Schedule {
     }
   }
 
-  // Gives the trouble that came about.
-  Trouble explore() {
-    for (u32 rank = 0; rank < world_; ++rank) spawn(rank, [this, rank] { host(rank); });
+  // Gives the failure that came about.
+  Failure explore() {
+    for (u32 rank = 0; rank < world_; ++rank) spawn(rank, [this, rank] { run_rank(rank); });
     // However many calls are queued behind a fault, only one waits for the deadline.
     run(kIdleTicks + kDeadlineTicks + 4 + (planned_ == kStall ? kStallTicks : 0));
     for (u32 rank = 0; rank < world_; ++rank) {
-      if (trouble_ != kDeath || rank != victim_) judge_fault(rank);
-      if (trouble_ == kNone) judge_leftovers(rank);
+      if (failure_ != kDeath || rank != victim_) check_fault(rank);
+      if (failure_ == kNone) check_workspace(rank);
     }
-    return trouble_;
+    return failure_;
   }
 
  private:
-  static u32 control_bytes(u32 lanes) {
-    return sizeof(Control) + lanes * 2 * (kLamportBytes + kLamportBytes / BYTES_PER_ESCAPE);
+  static u32 control_bytes(u32 senders) {
+    return sizeof(Control) + senders * 2 * (kLamportBytes + kLamportBytes / BYTES_PER_ESCAPE);
   }
   Control* control(u32 rank) const { return reinterpret_cast<Control*>(inboxes_[rank].control); }
 
@@ -75,25 +78,31 @@ class Schedule {
     for (Part& part : call) {
       Launch& launch = part.launch;
       launch.signature = signature, launch.world = world_;
-      launch.seq = u64(seqs_[launch.rank]), launch.watch = u64(watches_[launch.rank]);
+      launch.counters = u64(counters_[launch.rank]), launch.status = u64(statuses_[launch.rank]);
       launch.lamport_bytes = kLamportBytes, launch.scratch_bytes = kScratchBytes;
       launch.control = inboxes_[launch.rank].control;
       launch.scratch = inboxes_[launch.rank].scratch;
-      if (part.is_sampler) launch.sampling.tally = tallies_[launch.rank];
-      for (u32 lane = 0; lane + 1 < world_; ++lane) {
-        const u32 peer = lane + (lane >= launch.rank), there = launch.rank - (peer < launch.rank);
-        launch.outboxes[lane] = {inboxes_[peer].control + control_bytes(there),
-                                 u64(&control(peer)->greetings[0][there])};
-        launch.neighbours[lane].control = inboxes_[peer].control;
-        launch.neighbours[lane].slot = inboxes_[peer].scratch + there * 2 * kScratchBytes;
+      launch.local_state = local_states_[launch.rank];
+      // The peers' arrays may lie anywhere behind the op's own arguments.
+      launch.peer_scratch_at = offsetof(Launch, tail) + sizeof(SamplerArguments);
+      launch.outboxes_at = offsetof(Launch, outboxes);
+      static_assert(kMostRanks <= NEAR_OUTBOXES + 1);
+      for (u32 index = 0; index + 1 < world_; ++index) {
+        const u32 peer = index + (index >= launch.rank), there = launch.rank - (peer < launch.rank);
+        launch.outboxes[index] = {inboxes_[peer].control + control_bytes(there),
+                                  u64(&control(peer)->headers[0][there])};
+        const PeerScratch entry{inboxes_[peer].scratch + there * 2 * kScratchBytes,
+                                part.registered};
+        memcpy(reinterpret_cast<u8*>(&launch) + launch.peer_scratch_at + index * sizeof entry,
+               &entry, sizeof entry);
       }
     }
     return call;
   }
 
-  void host(u32 rank) {
+  void run_rank(u32 rank) {
     for (u32 number = 0; number < calls_.size(); ++number) {
-      if (number == when_) make_trouble(rank);
+      if (number == when_) inject_failure(rank);
       // It comes too late to be sure that the peers notice.
       if (number + 1 == calls_.size() && rank == victim_) after(0, nullptr);
       perform(number, rank);
@@ -107,38 +116,38 @@ class Schedule {
   void tell_departure(u32 rank, bool has_closed) {
     for (u32 peer = 0; peer < world_; ++peer) {
       if (peer == rank) continue;
-      watches_[peer]->closed |= has_closed << rank;
-      watches_[peer]->events |= 1 << rank;
+      statuses_[peer]->closed |= has_closed << rank;
+      statuses_[peer]->events |= 1 << rank;
     }
   }
 
-  void make_trouble(u32 rank) {
+  void inject_failure(u32 rank) {
     // While the peers are away, neither of two launches can end before the other has begun.
     if (planned_ == kOverlap && rank != victim_) stall(kIdleTicks + 2, false);
     if (planned_ == kNone || rank != victim_) return;
     if (planned_ == kMismatch || planned_ == kOverlap) {
-      trouble_ = planned_;
+      failure_ = planned_;
       is_overlapping_ = planned_ == kOverlap;
       if (is_overlapping_) spawn(rank, [this] { overlap(); });
       return;
     }
     after(below(1 << below(11)), [this] {
-      trouble_ = planned_;
+      failure_ = planned_;
       // Bare ranks have no sockets, and so do not hear of a death.
-      if (trouble_ == kDeath && (is_death_told_ = one_in(2))) tell_departure(victim_, false);
-      if (trouble_ == kDeath) die();
-      if (trouble_ == kStall) {
+      if (failure_ == kDeath && (is_death_told_ = one_in(2))) tell_departure(victim_, false);
+      if (failure_ == kDeath) die();
+      if (failure_ == kStall) {
         if (one_in(2)) return stall(kStallTicks, true);
         // It comes back just as one peer has given up, while the others still wait for it.
-        StatusWords* impatient = watches_[(victim_ + 1 + below(world_ - 1)) % world_];
+        StatusWords* impatient = statuses_[(victim_ + 1 + below(world_ - 1)) % world_];
         impatient->timeout_ns -= 3 * kTickNs;
         return stall(kStallTicks, true, &impatient->fault);
       }
       // As Communicator::abort does it, but for the sticky error, which the kernels must then set.
-      watches_[victim_]->abort = 1;
+      statuses_[victim_]->abort = 1;
       for (u32 peer = 0; peer < world_; ++peer) {
-        const Fault notice{FAULT_ABORTED, 0, 0, u8(peer == victim_ ? 0 : victim_ + 1), 0};
-        control(peer)->notice = bit_cast<u64>(notice);
+        const Fault fault{FAULT_ABORTED, 0, 0, u8(peer == victim_ ? 0 : victim_ + 1), 0};
+        control(peer)->abort_flag = bit_cast<u64>(fault);
       }
     });
   }
@@ -156,17 +165,17 @@ class Schedule {
       std::copy(array.before.begin(), array.before.end(), array.at);
     launch(kernels_.at(part.symbol), part.launch, part.blocks, part.threads);
 
-    const bool failed = watches_[rank]->fault;
+    const bool failed = statuses_[rank]->fault;
     const auto complain = [&](const char* what) {
       fail(std::string(what) + " in call " + std::to_string(number) + " (" + part.symbol +
            ") of rank " + std::to_string(rank) + " of " + std::to_string(world_) + ", " +
-           kTroubleNames[trouble_]);
+           kFailureNames[failure_]);
     };
-    if (trouble_ == kMismatch && number >= when_ && !failed) complain("no error");
+    if (failure_ == kMismatch && number >= when_ && !failed) complain("no error");
     // The second of two launches sends before it knows, into what a slow peer may still be reading.
-    const bool may_be_overrun = trouble_ == kOverlap && number + 1 >= when_;
+    const bool may_be_overrun = failure_ == kOverlap && number + 1 >= when_;
     for (const Array& array : part.arrays) {
-      const bool is_void = may_be_overrun || (failed && array.is_offered);
+      const bool is_void = may_be_overrun || (failed && array.is_registered);
       for (size_t i = 0; i < array.after.size() && !is_void; ++i) {
         if (array.at[i] != array.after[i] &&
             !(failed && array.at[i] == u8(array.poison >> i % 4 * 8)))
@@ -176,32 +185,32 @@ class Schedule {
     }
   }
 
-  void judge_fault(u32 rank) const {
-    const Fault fault = bit_cast<Fault>(watches_[rank]->fault);
+  void check_fault(u32 rank) const {
+    const Fault fault = bit_cast<Fault>(statuses_[rank]->fault);
     const bool timed_out = fault.kind == FAULT_TIMEOUT || fault.kind == FAULT_LEFT_BEHIND;
-    // Kernels that compare terms may see the havoc of an overlap before it is itself reported.
-    const bool is_right[kTroubles] = {!fault.kind,
+    // Kernels that compare arguments may see the effects of an overlap before it is reported.
+    const bool is_right[kFailures] = {!fault.kind,
                                       is_death_told_ ? fault.kind == FAULT_DEPARTED : timed_out,
                                       timed_out || !fault.kind,
                                       fault.kind == FAULT_ABORTED,
                                       fault.kind == FAULT_MISMATCH,
                                       fault.kind == FAULT_OVERLAP || fault.kind == FAULT_MISMATCH};
-    if (!is_right[trouble_]) {
+    if (!is_right[failure_]) {
       fail("rank " + std::to_string(rank) + " ends with fault " + std::to_string(fault.kind) +
-           ", " + kTroubleNames[trouble_]);
+           ", " + kFailureNames[failure_]);
     }
   }
 
-  void judge_leftovers(u32 rank) const {
+  void check_workspace(u32 rank) const {
     const auto holds = [](const void* start, size_t size, u8 value) {
       const u8* first = static_cast<const u8*>(start);
       return size == 0 || (*first == value && memcmp(first, first + 1, size - 1) == 0);
     };
-    if (!holds(control(rank)->mailboxes, control_bytes(world_) - offsetof(Control, mailboxes), 0) ||
-        !holds(control(rank)->unfinished, sizeof Control::unfinished, 0))
-      fail("a mailbox, a stage or a counter is not left empty");
-    if (std::count(seqs_[rank], seqs_[rank] + MAX_BLOCKS, u32(first_call_ + calls_.size())) !=
-        MAX_BLOCKS)
+    if (!holds(control(rank)->flags, control_bytes(world_) - offsetof(Control, flags), 0) ||
+        counters_[rank]->unfinished)
+      fail("a flag, a Lamport buffer or a counter is not left empty");
+    if (std::count(counters_[rank]->calls, counters_[rank]->calls + MAX_BLOCKS,
+                   u32(first_call_ + calls_.size())) != MAX_BLOCKS)
       fail("the copies of the call number differ");
     for (const Call& call : calls_) {
       for (const Array& array : call[rank].arrays) {
@@ -216,11 +225,11 @@ class Schedule {
   struct {
     u64 control, scratch;
   } inboxes_[kMostRanks];
-  StatusWords* watches_[kMostRanks];
-  u32* seqs_[kMostRanks];
-  u64 tallies_[kMostRanks];
+  StatusWords* statuses_[kMostRanks];
+  Counters* counters_[kMostRanks];
+  u64 local_states_[kMostRanks];
   std::vector<Call> calls_;
-  Trouble planned_ = kNone, trouble_ = kNone;
+  Failure planned_ = kNone, failure_ = kNone;
   u32 victim_, when_;
   bool is_overlapping_ = false, is_death_told_ = false;
 };
@@ -229,13 +238,18 @@ class Schedule {
 
 int main(int argc, char** argv) {
   using namespace r4d::machine;
-  if (argc < 5) return fputs("usage: explore KERNELS.so FIRST_SEED COUNT KERNEL...\n", stderr), 2;
+  if (argc < 5) return fputs("usage: explore KERNELS.so FIRST_SEED COUNT SPEC...\n", stderr), 2;
   const auto& kernels = load(argv[1]);
-  const std::vector<std::string> files(argv + 4, argv + argc);
-  int tally[kTroubles] = {};
+  std::vector<Spec> specs(argc - 4);
+  for (int k = 4; k < argc; ++k) {
+    Spec& spec = specs[k - 4];
+    std::istringstream(argv[k]) >> spec.name >> spec.op >> spec.input >> spec.output >>
+        spec.protocol >> spec.shots >> spec.zero_copy >> spec.world_mask;
+  }
+  int counts[kFailures] = {};
   for (r4d::u64 seed = atoll(argv[2]), end = seed + atoll(argv[3]); seed < end; ++seed) {
     begin(seed);
-    ++tally[Schedule(kernels, files).explore()];
+    ++counts[Schedule(kernels, specs).explore()];
   }
-  for (int kind = 0; kind < kTroubles; ++kind) printf("%s %d\n", kTroubleNames[kind], tally[kind]);
+  for (int kind = 0; kind < kFailures; ++kind) printf("%s %d\n", kFailureNames[kind], counts[kind]);
 }

@@ -33,6 +33,11 @@ inline Call fused_call(u32 world, const std::string& symbol, const Launch& commo
   return call;
 }
 
+template <class T>
+void point(T*& pointer, u64 address) {
+  pointer = reinterpret_cast<T*>(address);
+}
+
 inline u64 add_output(Part& part, const Bytes& expected, u32 poison) {
   const u64 address = part.add(Bytes(expected.size(), kUnwritten), expected);
   part.arrays.back().poison = poison;
@@ -40,7 +45,7 @@ inline u64 add_output(Part& part, const Bytes& expected, u32 poison) {
 }
 
 // Each group is a few Hadamard rows, the largest 31 times over, which six bits hold exactly.
-inline Call compressed_sum() {
+inline Call compressed_sum(const Spec& spec) {
   Launch common{};
   common.channels = 1 + below(kMostChannels), common.tile_packs = one_of({8, 8, 16});
   const u32 count = 64 * below(9);
@@ -57,20 +62,19 @@ inline Call compressed_sum() {
       }
     }
   }
-  Call call = fused_call(2, "allreduce_wht6_bf16_any", common);
+  Call call = fused_call(2, spec.name + "_bf16_any", common);
   for (Part& part : call) {
-    place_arrays(part, {Op::Allreduce, Cut::OneTile, Lends::Nothing},
-                 as_bf16(inputs[part.launch.rank]), as_bf16(sum), false, false);
+    place_arrays(part, spec, as_bf16(inputs[part.launch.rank]), as_bf16(sum), false, false);
   }
   return call;
 }
 
 // Aligned numbers, so that the squares sum exactly in any order.
-inline Call normalised_sum(u32 world, const std::map<std::string, Body>& kernels) {
+inline Call normalised_sum(const Spec& spec, u32 world,
+                           const std::map<std::string, Body>& kernels) {
   const u32 rows = 1 + below(4), cols = 8 * (1 + below(7));
   Launch common{};
   common.bytes = 2 * rows * cols;
-  common.extra.norm = {0, 0, 0, 0, rows, cols / 8, 1e-5f, 1};
   const std::vector<float> residual = small_numbers(rows * cols), weight = small_numbers(cols);
   std::vector<std::vector<float>> inputs;
   std::vector<float> sum = residual, normed;
@@ -86,25 +90,27 @@ inline Call normalised_sum(u32 world, const std::map<std::string, Body>& kernels
   }
 
   constexpr u32 kNans = 0x7fff7fff;
-  Call call = fused_call(world, instance("allreduce_rmsnorm", "bf16", world, kernels), common);
+  Call call = fused_call(world, instance(spec.name, "bf16", world, kernels), common);
   for (Part& part : call) {
     Launch& launch = part.launch;
-    Norm& norm = launch.extra.norm;
+    r4d_rmsnorm& norm = launch.tail.rmsnorm = {};
+    norm.rows = rows, norm.cols = cols, norm.eps = 1e-5f, norm.unit_offset = 1;
     part.blocks = 1 + below(rows);
-    place_arrays(part, {Op::Allreduce, Cut::Lamport, Lends::Nothing}, as_bf16(inputs[launch.rank]),
-                 as_bf16(normed), false, false);
+    place_arrays(part, spec, as_bf16(inputs[launch.rank]), as_bf16(normed), false, false);
     part.arrays.back().poison = kNans;
-    // As in src/fused/norm.rs, the other instances take only aligned arrays.
-    if ((launch.input | launch.output) % PACK_BYTES) part.symbol = "allreduce_rmsnorm_bf16_any";
-    norm.residual = norm.residual_out = part.add(as_bf16(residual), as_bf16(sum));
+    point(norm.inp, launch.input), point(norm.out, launch.output);
+    // As in src/ops/allreduce_rmsnorm.rs, the other instances take only aligned arrays.
+    if ((launch.input | launch.output) % PACK_BYTES) part.symbol = spec.name + "_bf16_any";
+    point(norm.residual_out, part.add(as_bf16(residual), as_bf16(sum)));
+    norm.residual = norm.residual_out;
     part.arrays.back().poison = kNans;
-    norm.weight = part.add(as_bf16(weight), as_bf16(weight));
+    point(norm.weight, part.add(as_bf16(weight), as_bf16(weight)));
   }
   return call;
 }
 
 // Greedy rows, since all that crosses between ranks shows in the ids. Ranks differ in their tiles.
-inline Call sampling(u32 world) {
+inline Call sampling(const Spec& spec, u32 world) {
   const u32 rows = 1 + below(2);
   std::vector<u32> offsets{0};
   for (u32 rank = 0; rank < world; ++rank) offsets.push_back(offsets.back() + 1 + below(70));
@@ -125,33 +131,38 @@ inline Call sampling(u32 world) {
   Launch common{};
   common.dtype = Dtype::Fp32, common.bytes = rows * SAMPLE_ROW_PACKS * PACK_BYTES;
   const Bytes keys = random_values(Dtype::U8, 24 * rows), greedy(rows);
-  Call call = fused_call(world, "sample_top32_any", common);
+  Call call = fused_call(world, spec.name + "_any", common);
   for (Part& part : call) {
-    Sampling& own = part.launch.sampling = {};
+    r4d_sampling& own = part.launch.tail.sampler.call = {};
     part.is_sampler = true, part.launch.channels = 1 + below(3);
     part.blocks = 1 + below(rows * part.launch.channels);
-    own.rows = rows, own.temperature = 1, own.offset = offsets[part.launch.rank];
-    own.width = offsets[part.launch.rank + 1] - own.offset;
+    const u32 first = offsets[part.launch.rank], end = offsets[part.launch.rank + 1];
+    own.rows = rows, own.temperature = 1, own.dtype = int(Dtype::Fp32);
+    own.vocab_offset = first, own.logits_stride = own.shard_size = end - first;
     std::vector<float> shard;
     for (const std::vector<float>& row : logits)
-      shard.insert(shard.end(), row.begin() + own.offset, row.begin() + own.offset + own.width);
-    own.logits = {part.add(bytes_of(shard), bytes_of(shard)), 4 * own.width};
-    own.keys = part.add(keys, keys), own.sample = part.add(greedy, greedy);
-    own.token = add_output(part, bytes_of(tokens), 0);
-    own.ids = add_output(part, bytes_of(ids), ~0u);
-    own.q = add_output(part, Bytes(4 * ids.size()), ~0u);
-    own.error = add_output(part, Bytes(4 * rows), 2);
+      shard.insert(shard.end(), row.begin() + first, row.begin() + end);
+    point(own.logits, part.add(bytes_of(shard), bytes_of(shard)));
+    point(own.keys, part.add(keys, keys));
+    point(own.sample, part.add(greedy, greedy));
+    point(own.token, add_output(part, bytes_of(tokens), 0));
+    point(own.ids, add_output(part, bytes_of(ids), ~0u));
+    point(own.q, add_output(part, Bytes(4 * ids.size()), ~0u));
+    point(own.error, add_output(part, Bytes(4 * rows), 2));
   }
   return call;
 }
 
-// A call of the kernel in kernels/`file`.cu.
-inline Call random_call(const std::string& file, u32 world,
-                        const std::map<std::string, Body>& kernels) {
-  if (file == "allreduce_rmsnorm") return normalised_sum(world, kernels);
-  if (file == "allreduce_wht6") return world == 2 ? compressed_sum() : barrier(world);
-  if (file == "sample_top32") return sampling(world);
-  return plain_call(file, world, kernels);
+// A call of the kernel, or a barrier if the kernel does not serve this rank count.
+inline Call random_call(const Spec& spec, u32 world, const std::map<std::string, Body>& kernels) {
+  if (!(spec.world_mask >> world & 1)) return barrier("barrier_lamport", world);
+  // A lossy kernel needs data that its codec holds exactly.
+  if (spec.name == "allreduce_wht6") return compressed_sum(spec);
+  if (spec.output != "None") return collective(spec, world, kernels);
+  if (spec.op == "barrier") return barrier(spec.name, world);
+  if (spec.op == "allreduce_rmsnorm") return normalised_sum(spec, world, kernels);
+  if (spec.op == "sample_top32") return sampling(spec, world);
+  fail("tests/scheduler/ has no calls for the op " + spec.op);
 }
 
 }  // namespace r4d::machine

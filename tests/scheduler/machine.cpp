@@ -172,12 +172,12 @@ void step() {
   ++steps;
   Rank& rank = ranks[self->rank];
   if (rank.trap && rank.steps_to_trap-- == 0) std::exchange(rank.trap, nullptr)();
-  const u64 dice = random();
-  if ((dice & (delivery_odds - 1)) == 0) deliver_any();
-  if ((dice >> 16 & (hold_odds - 1)) == 0) {
+  const u64 generator = random();
+  if ((generator & (delivery_odds - 1)) == 0) deliver_any();
+  if ((generator >> 16 & (hold_odds - 1)) == 0) {
     const u64 until = steps + (u64{1} << below(16));
     some_around_self([&](Fiber* fiber) { fiber->held_until_step = until; });
-  } else if (dice >> 32 & (switch_odds - 1)) {
+  } else if (generator >> 32 & (switch_odds - 1)) {
     return;
   }
   suspend(State::Ready);
@@ -321,7 +321,7 @@ extern "C" void* __wrap___tls_get_addr(const size_t module_and_offset[2]) {
   return self->block->shared.data() + module_and_offset[1];
 }
 
-bool enrol(const char* symbol, Body body) { return kernels.emplace(symbol, body).second; }
+bool add_kernel(const char* symbol, Body body) { return kernels.emplace(symbol, body).second; }
 
 u32 thread() { return self->thread; }
 u32 threads() { return self->block->threads; }

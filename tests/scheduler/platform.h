@@ -9,14 +9,14 @@
 #define R4D_UNROLL
 #define R4D_ROLLED
 
-#define R4D_ENTRY(symbol, ...) static const bool symbol = r4d::enrol(#symbol, __VA_ARGS__);
+#define R4D_ENTRY(symbol, ...) static const bool symbol = r4d::add_kernel(#symbol, __VA_ARGS__);
 
 #include "platform/cpu_numbers.h"
 
 namespace r4d {
 
 using Body = void (*)(const Launch&);
-bool enrol(const char* symbol, Body body);
+bool add_kernel(const char* symbol, Body body);
 
 u32 thread();
 u32 threads();

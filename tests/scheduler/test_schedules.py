@@ -6,43 +6,44 @@ import shutil
 
 import pytest
 
-from kernel_builds import FLAGS, KERNELS, build_kernels
+from kernel_builds import FLAGS, SPECS, build_kernels
 from programs import ROOT, attempt, output
 
 SCHEDULES = int(os.environ.get("R4D_TEST_SCHEDULES", 5000))
-PLATFORM = ["-I", ROOT / "tests", '-DR4D_TEST_PLATFORM="scheduler/platform.h"']
+PLATFORM = ["-I", ROOT / "tests", '-DR4D_OTHER_PLATFORM="scheduler/platform.h"']
 
 # The kernels to run, a file, and its changes. Few of these show unless a rank or a store is late.
 BUGS = {
-    "the wrong Lamport stage is cleaned": (
+    "the wrong Lamport buffer is cleared": (
         ["allreduce_lamport"],
         "sync/lamport.h",
         {
-            "store_relaxed(stage_in(lane) + i, Pack{});": """
-                const int packs = (round_.launch.lamport_bytes + round_.launch.lamport_bytes / 8) / 16;
-                store_relaxed(stage_in(lane) + i, Pack{});
-                store_relaxed(stage_in(lane) + i + (round_.parity() ? -packs : packs), Pack{});"""
+            "store_relaxed(receive_buffer(index) + i, Pack{});": """
+                const int packs = round_.launch.lamport_bytes * 9 / 8 / 16;
+                store_relaxed(receive_buffer(index) + i, Pack{});
+                const int other_copy = round_.parity() ? -packs : packs;
+                store_relaxed(receive_buffer(index) + i + other_copy, Pack{});"""
         },
     ),
-    "each block keeps its own slot parity": (
+    "each block keeps its own scratch parity": (
         ["allreduce_flag"],
         "sync/flag.h",
         {
             "u32 steps_ = 0;": """
-                u32* uses_ = reinterpret_cast<u32*>(launch().seq) + MAX_BLOCKS + slice_;
+                u32* uses_ = reinterpret_cast<u32*>(launch().counters) + 2 * MAX_BLOCKS + channel_;
                 u32 parity_ = load_local(uses_) % 2, steps_ = 0;""",
             "R4D_FN ~Flags() {": "~Flags() { if (thread() == 0) store_local(uses_, parity_ + 1);",
             "round_.parity() * launch().scratch_bytes": "parity_ * launch().scratch_bytes",
         },
     ),
-    "a broadcast reuses a slot before its acknowledgement": (
+    "a broadcast reuses its scratch before its acknowledgement": (
         ["broadcast_chunked"],
         "sync/flag.h",
-        {"step % 2 * launch().channels + slice_": "slice_"},
+        {"step % 2 * launch().channels + channel_": "channel_"},
     ),
-    "readers of a shared input do not acknowledge it": (
+    "readers of a registered input do not acknowledge it": (
         ["allreduce_flag"],
-        "allreduce_flag.cu",
+        "collectives/allreduce_flag.cu",
         {"return !channel.reads_remotely() || channel.barrier(false);": "return true;"},
     ),
     "a flag has no fence before it": (
@@ -53,14 +54,14 @@ BUGS = {
     "a tile is discarded while a thread still reads it": (
         ["reduce_scatter_direct"],
         "sync/flag.h",
-        {"#if R4D_HAS_DISCARD\n    sync_block();": "#if R4D_HAS_DISCARD"},
+        {"MAY_DISCARD)) return;\n    sync_block();": "MAY_DISCARD)) return;"},
     ),
     "a discard takes a line that is partly a neighbour's": (
         ["reduce_scatter_direct"],
         "sync/flag.h",
         {"at + kLineBytes <= bytes": "at < bytes"},
     ),
-    "half a pack vouches for the other": (
+    "half a pack is taken as proof of the other": (
         ["all_gather_lamport"],
         "sync/lamport.h",
         {"is_plain &= !has_reserved(got[k]);": "is_plain &= !is_reserved(got[k], 0);"},
@@ -68,16 +69,19 @@ BUGS = {
     "a reader misses that its peer gave up": (
         ["all_gather_direct"],
         "sync/flag.h",
-        {"pulls_ && !after_writes ? round_.notice() : 0": "0"},
+        {"reads_ && !after_writes ? round_.load_abort_flag() : 0": "0"},
     ),
     "a rank takes sums from a reader whose peer gave up": (
         ["allreduce_twoshot"],
         "sync/flag.h",
-        {"&& !after_writes ?": "?", "pulls_ && after_writes ? round_.notice() : notice": "notice"},
+        {
+            "&& !after_writes ?": "?",
+            "reads_ && after_writes ? round_.load_abort_flag() : early": "early",
+        },
     ),
     "a sampler's tile is counted before its candidates have landed": (
-        ["sample_top32"],
-        "sample_top32.cu",
+        ["sample_top32_lamport"],
+        "fused/sample_top32_lamport.cu",
         {"    fence_local();\n    is_last": "    is_last"},
     ),
     "a peer that finished first counts as a fault": (
@@ -85,8 +89,13 @@ BUGS = {
         "sync/fault.h",
         {"if (events >> awaited & 1) kind": "kind"},
     ),
+    "a fault does not stop the rank's later launches": (
+        ["allreduce_lamport"],
+        "sync/fault.h",
+        {"if (!load_relaxed(abort_flag)) store_relaxed(abort_flag, word);": ""},
+    ),
     "overlapping launches go unnoticed": (
-        ["agree"],
+        ["barrier_lamport"],
         "sync/round.h",
         {"if (int32_t(others_) > 0) fail(FAULT_OVERLAP, rank());": ""},
     ),
@@ -104,14 +113,19 @@ def explore(tmp_path_factory):
 
 
 def simulated(kernels, tmp_path, **options):
-    sources, wrap = [f"{name}.cu" for name in kernels], "-Wl,--wrap=__tls_get_addr"
-    return build_kernels(tmp_path / "kernels.so", sources, *PLATFORM, wrap, **options)
+    wrap = "-Wl,--wrap=__tls_get_addr"
+    return build_kernels(tmp_path / "kernels.so", kernels, *PLATFORM, wrap, **options)
+
+
+def specs(kernels):
+    fields = "op", "input", "output", "protocol", "shots", "zero_copy", "world_mask"
+    return [" ".join([name, *(str(SPECS[name][field]) for field in fields)]) for name in kernels]
 
 
 def test_every_schedule_gives_the_right_result_or_the_right_error(explore, tmp_path):
-    library, tallies = simulated(KERNELS, tmp_path), []
+    library, tallies = simulated(SPECS, tmp_path), []
     for first in range(0, SCHEDULES, 5000):
-        printed = output(explore, library, str(first), "5000", *KERNELS)
+        printed = output(explore, library, str(first), "5000", *specs(SPECS))
         tallies.append({kind: int(n) for kind, n in re.findall(r"(\w+) (\d+)", printed)})
         assert min(tallies[-1].values()) > 200, printed
     print({kind: sum(tally[kind] for tally in tallies) for kind in tallies[0]})
@@ -126,8 +140,10 @@ def test_it_catches_a_bug_that_is_put_back_in(explore, bug, tmp_path):
         assert source.count(right) == 1, f"{file} has changed; put this bug in anew"
         source = source.replace(right, wrong)
     (folder / file).write_text(source)
-    done = attempt(explore, simulated(kernels, tmp_path, folder=folder), "0", "20000", *kernels)
+    done = attempt(
+        explore, simulated(kernels, tmp_path, folder=folder), "0", "20000", *specs(kernels)
+    )
     print(done.stdout)
     assert done.returncode == 1
     # Any other complaint would mean that the change broke more than it was meant to.
-    assert re.match(r"seed \d+: (a (wrong )?result|a mailbox|rank \d ends with)", done.stdout)
+    assert re.match(r"seed \d+: (a (wrong )?result|a flag|rank \d ends with)", done.stdout)

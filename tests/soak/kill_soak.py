@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import bare_fixture
 import r4d
-from comm_fixture import KIB, MIB, ROWS, Case, Fixture
+from comm_fixture import KIB, MIB, KERNELS, Case, Fixture
 from r4d.testing.ranks import Rank, run_ranks
 
 OPS = ["allreduce", "reduce_scatter", "all_gather", "broadcast"]
@@ -70,7 +70,7 @@ def collectives(me: Rank, comm: r4d.Communicator, generator: random.Random) -> N
     while True:
         case = Case(generator.choice(OPS), "bf16", int(50_000 ** generator.random()))
         shared = [generator.random() < 0.5] * 2
-        call, verify = fixture.prepare(case, generator.choice(ROWS[case.op]), shared=shared)
+        call, verify = fixture.prepare(case, generator.choice(KERNELS[case.op]), shared=shared)
         repeat(me, call, comm.check, verify)
 
 

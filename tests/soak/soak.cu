@@ -11,55 +11,13 @@
 #include <thread>
 
 #include "bare_buffers.h"
-#include "soak_data.h"
+#include "kernel_list.h"
 
 using Clock = std::chrono::steady_clock;
-using Reducing = decltype(r4d_comm_all_reduce);
 
 constexpr int kJobs = 48, kBatches = 32, kRunsPerBatch = 128;
 constexpr size_t kArenaWords = 8 << 20, kMostWords = 3 << 17;
 
-template <decltype(r4d_comm_all_gather) gather>
-r4d_status gathering(r4d_comm* comm, const void* in, void* out, uint64_t numel, int64_t dtype,
-                     int64_t, void* stream) {
-  return gather(comm, in, out, numel, dtype, stream);
-}
-
-r4d_status broadcasting(r4d_comm* comm, const void*, void* out, uint64_t numel, int64_t dtype,
-                        int64_t root, void* stream) {
-  return r4d_comm_broadcast(comm, out, numel, dtype, root, nullptr, stream);
-}
-
-// The kernels that the soak calls. Nothing else in the soak lists them.
-struct Kernel {
-  Op op;
-  // Null for the fused and the bare entries.
-  Reducing* function;
-  bool takes_integers;
-};
-const Kernel kKernels[] = {
-    {kAllreduce, r4d_comm_all_reduce, true},
-    {kAllreduce, r4d_allreduce_lamport, true},
-    {kAllreduce, r4d_allreduce_twoshot_lamport, true},
-    {kAllreduce, r4d_allreduce_flag, true},
-    {kAllreduce, r4d_allreduce_twoshot, true},
-    {kAllreduce, r4d_allreduce_multimem, false},
-    {kReduceScatter, r4d_reduce_scatter_lamport, true},
-    {kReduceScatter, r4d_reduce_scatter_direct, true},
-    {kReduceScatter, r4d_reduce_scatter_multimem, false},
-    {kAllGather, gathering<r4d_all_gather_lamport>, true},
-    {kAllGather, gathering<r4d_all_gather_lamport_multimem>, true},
-    {kAllGather, gathering<r4d_all_gather_direct>, true},
-    {kBroadcast, broadcasting, true},
-    {kNorm, nullptr, false},
-    {kSample, nullptr, false},
-    {kAllreduce, nullptr, false},
-    {kAllreduce, nullptr, false},
-    {kCompressed, nullptr, false},
-};
-// From the end: one entry needs two ranks, two need at most three, and two are fused.
-constexpr int kThreeRankKernels = std::size(kKernels) - 1, kCommKernels = kThreeRankKernels - 2,
-              kPlainKernels = kCommKernels - 2;
 constexpr Word kNormWords = 384;
 
 r4d_comm* connect(const Rank& me, uint64_t max_bytes = 0) {
@@ -74,6 +32,7 @@ class Soak {
  public:
   explicit Soak(const Rank& me)
       : me_(me),
+        kernels_(kernels_for(me.world)),
         comm_(connect(me)),
         small_comm_(connect(me, 256 << 10)),
         common_(me.world),
@@ -95,6 +54,12 @@ class Soak {
     if (!progress().wrong) fail("soak", "the check cannot fail");
     CUDA(cudaMemsetAsync(progress_, 0, sizeof(Progress), me_.stream));
 
+    if (me_.rank == 0) {
+      printf("kernels:");
+      for (const Kernel& kernel : kernels_)
+        printf("%s%s", kernel.name.empty() ? "" : " ", kernel.name.c_str());
+      printf("\n");
+    }
     const Clock::time_point start = Clock::now();
     for (unsigned long long done = 0, shown = 0; done < calls;) {
       run_new_batches(std::min<long long>(kBatches * kRunsPerBatch, (calls - done) / kJobs + 1));
@@ -102,8 +67,9 @@ class Soak {
       for (r4d_comm* comm : {comm_, small_comm_}) R4D(r4d_comm_check(comm));
       if (bare_) R4D(r4d_ar_check(bare_->flags[me_.rank]));
       if (now.wrong) {
-        fprintf(stderr, "rank %d, kernel %d, dtype %d, %u words a shard: ", me_.rank,
-                now.first_wrong.kernel, now.first_wrong.dtype, now.first_wrong.shard);
+        fprintf(stderr, "rank %d, kernel '%s', dtype %d, %u words a shard: ", me_.rank,
+                kernels_[now.first_wrong.kernel].name.c_str(), now.first_wrong.dtype,
+                now.first_wrong.shard);
         fail("soak", "WRONG RESULT");
       }
       done = now.checked;
@@ -125,20 +91,19 @@ class Soak {
     std::vector<Job> calls;
     std::vector<bool> delays;
     std::vector<r4d_comm*> comms;
+    std::vector<r4d_call> in_c;
   };
 
   Batch draw(int number) {
-    Batch batch{jobs_ + number * kJobs, {}, {}, {}};
+    Batch batch{jobs_ + number * kJobs, {}, {}, {}, {}};
     size_t used = 0;
     for (int k = 0; k < kJobs; ++k) {
       Job job{};
-      job.kernel = common_() % (me_.world == 2 ? std::size(kKernels)
-                                : bare_        ? kThreeRankKernels
-                                               : kCommKernels);
-      job.op = kKernels[job.kernel].op, job.root = common_() % me_.world;
+      job.kernel = common_() % kernels_.size();
+      job.op = kernels_[job.kernel].op, job.root = common_() % me_.world;
       const int dtypes[] = {R4D_DTYPE_BF16, R4D_DTYPE_FP32, R4D_DTYPE_U32};
       job.dtype =
-          dtypes[job.op >= kAllGather ? 2 : common_() % (2 + kKernels[job.kernel].takes_integers)];
+          dtypes[job.op >= kAllGather ? 2 : common_() % (2 + kernels_[job.kernel].takes_integers)];
 
       // Mostly the sizes of a decode step. A long message leaves room for the short ones after it.
       const bool is_long = common_() % 64 == 0 && used < kArenaWords / 2;
@@ -167,6 +132,11 @@ class Soak {
       job.in = place(job.in_words), job.out = place(job.out_words);
       if (job.op == kBroadcast || (job.op == kAllreduce && own_() % 4 == 0)) job.in = job.out;
       batch.calls.push_back(job);
+      const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
+      const int dtype = job.op == kSample ? R4D_DTYPE_FP32 : job.dtype;
+      r4d_call call = kernels_[job.kernel].call(comm_, numel, dtype, me_.stream);
+      call.inp = job.in, call.out = job.out, call.root = job.root;
+      batch.in_c.push_back(call);
       batch.delays.push_back(own_() % 16 == 0);
       batch.comms.push_back(is_long && !is_registered ? small_comm_ : comm_);
     }
@@ -184,22 +154,21 @@ class Soak {
       const Job& job = batch.calls[k];
       if (batch.delays[k])
         delay<<<1, 1, k % 2 * most_shared_, me_.stream>>>(progress_, k * kMostRanks + me_.rank);
-      const size_t numel = job.in_words * (job.dtype == R4D_DTYPE_BF16 ? 2 : 1);
-      if (Reducing* function = kKernels[job.kernel].function) {
-        const int option = job.op == kBroadcast ? job.root : R4D_REDUCE_SUM;
-        R4D(function(batch.comms[k], job.in, job.out, numel, job.dtype, option, me_.stream));
-      } else if (job.op != kAllreduce) {
-        enqueue_fused(job);
+      if (job.op == kCompressed) {
+        bare_->compressed(job.in, job.out, 2 * job.shard);
+      } else if (kernels_[job.kernel].is_bare()) {
+        bare_->all_reduce(job.in, job.out, batch.in_c[k].numel, job.dtype, 4 + k % 45);
+      } else if (kernels_[job.kernel].is_fused()) {
+        enqueue_fused(job, batch.in_c[k]);
       } else {
-        bare_->all_reduce(job.in, job.out, numel, job.dtype, 4 + k % 45);
+        R4D(r4d_comm_enqueue(batch.comms[k], &batch.in_c[k]));
       }
     }
     check_outputs<<<grid, 256, 0, me_.stream>>>(batch.on_device, progress_, me_.rank, me_.world);
     CUDA(cudaGetLastError());
   }
 
-  void enqueue_fused(const Job& job) const {
-    if (job.op == kCompressed) return bare_->compressed(job.in, job.out, 2 * job.shard);
+  void enqueue_fused(const Job& job, r4d_call outer) const {
     if (job.op == kNorm) {
       const r4d_rmsnorm call{sizeof call,
                              job.shard / kNormWords,
@@ -212,7 +181,8 @@ class Soak {
                              1,
                              unchecked_,
                              job.out};
-      R4D(r4d_comm_allreduce_rmsnorm(comm_, &call, me_.stream));
+      outer.arguments = &call;
+      R4D(r4d_comm_enqueue(comm_, &outer));
       return;
     }
     const Word rows = job.root + 1;
@@ -223,7 +193,8 @@ class Soak {
     call.temperature = 1;
     call.ids = out, call.q = reinterpret_cast<float*>(out + 32 * rows);
     call.token = out + 64 * rows, call.error = out + 65 * rows;
-    R4D(r4d_comm_sample_top32(comm_, &call, me_.stream));
+    outer.arguments = &call;
+    R4D(r4d_comm_enqueue(comm_, &outer));
   }
 
   cudaGraphExec_t capture(const Batch& batch) const {
@@ -266,6 +237,7 @@ class Soak {
   }
 
   const Rank& me_;
+  const std::vector<Kernel> kernels_;
   r4d_comm* const comm_;
   // This one has a small workspace, so a long message takes many steps, which reuse the scratch.
   r4d_comm* const small_comm_;
@@ -287,8 +259,11 @@ void time_aborts(const Rank& me) {
   const size_t numel = 8192 * me.world;
   void *in = me.allocate(4 * numel), *out = me.allocate(4 * numel * me.world);
   std::chrono::duration<double, std::milli> longest{};
-  for (int kernel = 0; kernel < kPlainKernels; ++kernel) {
+  for (const Kernel& kernel : kernels_for(me.world)) {
+    if (kernel.is_bare() || kernel.is_fused()) continue;
     r4d_comm* comm = connect(me);
+    r4d_call call = kernel.call(comm, numel, R4D_DTYPE_FP32, me.stream);
+    call.inp = in, call.out = out;
     Clock::time_point asked, freed;
     const bool waits = me.rank < me.world - 1;
     me.barrier();
@@ -298,7 +273,7 @@ void time_aborts(const Rank& me) {
       asked = Clock::now();
       R4D(r4d_comm_abort(comm));
     });
-    if (waits) kKernels[kernel].function(comm, in, out, numel, R4D_DTYPE_FP32, 0, me.stream);
+    if (waits) r4d_comm_enqueue(comm, &call);
     CUDA(cudaStreamSynchronize(me.stream));
     if (waits) freed = Clock::now();
     aborter.get();

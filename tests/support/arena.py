@@ -22,15 +22,15 @@ class Arena:
         self.ordinal = -1 if device.name == "cpu" else int(device.name.split(":")[1])
         self.clear()
 
-    def clear(self, askew=False):
-        """`askew` arrays are aligned to their elements and no further."""
-        self.used, self.askew = 0, askew
+    def clear(self, unaligned=False):
+        """With `unaligned`, arrays are aligned to their elements and no further."""
+        self.used, self.unaligned = 0, unaligned
 
     def _place(self, data, shape, dtype):
         guarded = Guarded(self.device, 0, self.start + self.used)
         self.used += (len(data) + 4 * len(GUARD)) // 16 * 16
         assert self.used <= self.capacity
-        address = guarded.put(data, self.askew * reference.size(dtype))
+        address = guarded.put(data, self.unaligned * reference.size(dtype))
         array = r4d.Array.at(address, shape, dtype, self.ordinal)
         array.owner = guarded
         return array

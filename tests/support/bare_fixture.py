@@ -1,4 +1,4 @@
-"""A bare host with guarded arrays, which checks each call against the reference."""
+"""An application of the bare API with guarded arrays, which checks each call against the reference."""
 
 import reference
 from guarded import Guarded

@@ -10,13 +10,15 @@ import reference
 from guarded import Guarded
 
 KIB, MIB = 1 << 10, 1 << 20
-ROWS = {}
-for _row in r4d.kernels():
-    if _row["family"] == "multimem" and os.environ.get("R4D_PLATFORM") == "hip":
-        continue
-    if _row["family"] != "oneshot" and "[rows" not in _row["shape"]:
-        ROWS.setdefault(_row["op"], []).append(_row["name"])
-INEXACT = ["allreduce_multimem", "reduce_scatter_multimem"]
+TABLE = {kernel["name"]: kernel for kernel in r4d.kernels()}
+MULTIMEM = [name for name, kernel in TABLE.items() if kernel["family"] == "multimem"]
+INEXACT = [name for name, kernel in TABLE.items() if "exact=0" in kernel["constraints"]]
+# By op, the communicator's kernels that work on plain arrays.
+KERNELS = {}
+for _name, _kernel in TABLE.items():
+    _can_run = _name not in MULTIMEM or os.environ.get("R4D_PLATFORM") != "hip"
+    if _can_run and _kernel["family"] != "oneshot" and _kernel["shape"].startswith("[n]"):
+        KERNELS.setdefault(_kernel["op"], []).append(_name)
 
 
 def connect(me, **options):
@@ -32,9 +34,13 @@ class Case:
     reduce: str = "sum"
     root: int = 0
 
-    def rows(self):
-        tuned = self.dtype in reference.TUNED and self.reduce == "sum"
-        return [row for row in ROWS[self.op] if tuned or row not in INEXACT]
+    def kernels(self):
+        return [
+            name
+            for name in KERNELS[self.op]
+            if self.dtype in TABLE[name]["dtypes"]
+            and (self.reduce == "sum" or "reduce sum" not in TABLE[name]["constraints"])
+        ]
 
     def inputs(self, seed, world):
         numel = self.numel * (world if self.op == "reduce_scatter" else 1)
@@ -96,7 +102,7 @@ class Fixture:
         def call(**options):
             options["stream"] = self.me.device.stream
             if case.op == "broadcast":
-                self.comm.broadcast(x, case.root, **options)
+                self.comm.broadcast(x, case.root, kernel=kernel, **options)
             elif case.op == "all_gather":
                 self.comm.all_gather(x, y, kernel, **options)
             else:

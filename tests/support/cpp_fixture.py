@@ -1,4 +1,4 @@
-"""Building and running C++ hosts."""
+"""Building and running C++ applications."""
 
 import re
 

@@ -38,7 +38,7 @@ def compile_with_hip(release, *arguments):
 def build_double(home):
     """Makes `home` a ROCM_PATH whose runtime is the double, with the kernels that cargo built."""
     target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-    archives = list(target.glob("release/build/r4d-*/out/libr4d_host_kernels.a"))
+    archives = list(target.glob("release/build/r4d-*/out/libr4d_cpu_kernels.a"))
     kernels = max(needs(archives, "cargo's build folder"), key=os.path.getmtime)
     (home / "lib").mkdir()
     compile_with_hip(

@@ -75,5 +75,5 @@ class Norm:
 
     def is_poisoned(self):
         out = fetch(self.out)
-        spoilt = (out == 0x7F) & np.isnan(fetch(self.scale)) if self.fp8 else np.isnan(out)
-        return spoilt.all() and np.isnan(fetch(self.residual_out)).all()
+        poisoned = (out == 0x7F) & np.isnan(fetch(self.scale)) if self.fp8 else np.isnan(out)
+        return poisoned.all() and np.isnan(fetch(self.residual_out)).all()

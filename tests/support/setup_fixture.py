@@ -44,7 +44,7 @@ def join(name, rank, world=2, timeout=20):
 
 
 def address(name):
-    """As in src/comm/channel/socket.rs."""
+    """As in src/bootstrap/socket.rs."""
     return f"\0r4d/{os.geteuid()}/{hashlib.sha1(name.encode()).hexdigest()}"
 
 
@@ -84,9 +84,9 @@ def create_through(meddle, timeout):
     with listen(names[1]) as listener, ThreadPoolExecutor() as threads:
         ranks = [threads.submit(outcome, lambda r=r: join(names[r], r, 2, timeout)) for r in (0, 1)]
         with (
-            dial(names[0], lambda: not ranks[0].done()) as hub,
-            listener.accept()[0] as spoke,
+            dial(names[0], lambda: not ranks[0].done()) as root,
+            listener.accept()[0] as peer,
             contextlib.suppress(OSError),
         ):
-            _relay(hub, spoke, meddle)
+            _relay(root, peer, meddle)
         return [rank.result() for rank in ranks]

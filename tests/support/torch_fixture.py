@@ -1,4 +1,4 @@
-"""Ranks as PyTorch hosts."""
+"""Ranks as PyTorch applications."""
 
 import torch
 import torch.distributed as dist

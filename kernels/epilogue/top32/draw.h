@@ -65,7 +65,8 @@ R4D_FN void draw(const r4d_sampling& call, u32 row, const Keys& best, u32 winner
   struct Running {
     u32 before, in_all;
   };
-  auto running = WarpVector<Running, 5>::of([&](u32, u32 k) { return Running{0, u32(by_id.at[k])}; });
+  auto running =
+      WarpVector<Running, 5>::of([&](u32, u32 k) { return Running{0, u32(by_id.at[k])}; });
   running.butterfly([](Running own, Running other, bool is_upper) {
     return Running{own.before + (is_upper ? other.in_all : 0), own.in_all + other.in_all};
   });

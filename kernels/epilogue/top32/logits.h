@@ -22,7 +22,9 @@ template <class T>
 R4D_FN T element(const void* array, int64_t i) {
   return load_local(static_cast<const T*>(array) + i);
 }
-R4D_FN float bf16_at(const void* array, u32 i) { return Bf16::widen(element<uint16_t>(array, i)).low; }
+R4D_FN float bf16_at(const void* array, u32 i) {
+  return Bf16::widen(element<uint16_t>(array, i)).low;
+}
 // Row `row` of a matrix whose rows are `stride` elements apart. The stride may be negative.
 R4D_FN const void* row_of(const void* first, u64 row, u64 stride, u32 element_bytes) {
   return reinterpret_cast<const void*>(u64(first) + row * stride * element_bytes);
@@ -62,8 +64,8 @@ class Logits {
   R4D_FN Logits(const Launch& launch, u32 row)
       : call_(launch.tail.sampler.call), markov_(launch.tail.sampler.markov), row_(row) {
     if (!call_.markov) return;
-    const u64 token =
-        integer(markov_.previous, u64{row} * markov_.previous_stride, Dtype(markov_.previous_dtype));
+    const u64 token = integer(markov_.previous, u64{row} * markov_.previous_stride,
+                              Dtype(markov_.previous_dtype));
     slot_ = token < markov_.vocab_size
                 ? integer(markov_.slot_of_token, token, Dtype(markov_.slot_dtype))
                 : markov_.slots;
@@ -82,7 +84,8 @@ class Logits {
 
   R4D_FN float biased(u32 i) const {
     const Dtype dtype = Dtype(call_.dtype);
-    const void* logits = row_of(call_.logits, row_, call_.logits_stride, dtype == Dtype::Fp32 ? 4 : 2);
+    const void* logits =
+        row_of(call_.logits, row_, call_.logits_stride, dtype == Dtype::Fp32 ? 4 : 2);
     if (dtype == Dtype::Fp32) return element<float>(logits, i);
     if (dtype == Dtype::Fp16) return Fp16::widen(element<uint16_t>(logits, i)).low;
     const float base = bf16_at(logits, i);

@@ -79,6 +79,7 @@ def _measure(
         "allreduce": lambda kernel: any_kernel.all_reduce(out, out, kernel=kernel),
         "reduce_scatter": lambda kernel: any_kernel.reduce_scatter(x, out, kernel=kernel),
         "all_gather": lambda kernel: any_kernel.all_gather(x, out, kernel=kernel),
+        "broadcast": lambda kernel: any_kernel.broadcast(out, kernel=kernel),
     }
     bus_factor = {"allreduce": 2 * (world - 1) / world, "broadcast": 1}.get(op, (world - 1) / world)
 
@@ -109,8 +110,7 @@ def _measure(
 
     ours, fallback = map(results, calls[op])
     kernels = {
-        # `broadcast` takes no `kernel` argument.
-        name: results(functools.partial(forced[op], name)) if op in forced else ours
+        name: results(functools.partial(forced[op], name))
         for name in offered(any_kernel, op, dtype=dtype, numel=len(x))
     }
     comm.check()

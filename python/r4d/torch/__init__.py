@@ -1,4 +1,4 @@
-"""r4d for PyTorch hosts, with `torch.distributed` as the fallback."""
+"""r4d for PyTorch applications, with `torch.distributed` as the fallback."""
 
 from .collectives import Collectives
 

@@ -427,15 +427,20 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
   const double seconds_in_1024_ticks = *static_cast<const uint64_t*>(arguments[1]) * 1e-9;
   REQUIRE(std::abs(seconds_in_1024_ticks * kClockKhz * 1000 - 1024) < 1, hipErrorInvalidValue);
 
-  std::vector<uint64_t> shared{launch.watch, launch.control, launch.scratch};
-  for (uint32_t lane = 0; lane + 1 < launch.world; ++lane) {
-    const r4d::Outbox& outbox = launch.outboxes[lane];
-    const r4d::Neighbour& peer = launch.neighbours[lane];
-    shared.insert(shared.end(), {outbox.stage, outbox.greeting, peer.control, peer.slot});
-    if (peer.offer.input || peer.offer.output) {
+  std::vector<uint64_t> shared{launch.status, launch.control, launch.scratch};
+  const char* bytes = reinterpret_cast<const char*>(&launch);
+  for (uint32_t index = 0; index + 1 < launch.world; ++index) {
+    const auto& outbox = reinterpret_cast<const r4d::Outbox*>(bytes + launch.outboxes_at)[index];
+    shared.insert(shared.end(), {outbox.lamport_buffer, outbox.header});
+    // Only flag kernels, which work in tiles and channels, get the peers' scratch.
+    if (!launch.channels || !launch.tile_packs) continue;
+    const auto& peer =
+        reinterpret_cast<const r4d::PeerScratch*>(bytes + launch.peer_scratch_at)[index];
+    shared.push_back(peer.scratch);
+    if (peer.registered.input || peer.registered.output) {
       LOCK();
-      ++machine.counts["offers"];
-      shared.push_back(peer.offer.input ? launch.input : launch.output);
+      ++machine.counts["registered"];
+      shared.push_back(peer.registered.input ? launch.input : launch.output);
     }
   }
   for (const uint64_t address : shared) REQUIRE(is_shareable(address), hipErrorIllegalAddress);
@@ -454,7 +459,8 @@ extern "C" void double_fail(const char* name, int after, hipError_t code) {
   machine.failures[name] = {after, code};
 }
 
-// How often `name` was called; for "offers", how often a launch offered its arrays to a peer.
+// How often `name` was called; for "registered", how often a launch gave a peer its arrays'
+// addresses.
 extern "C" long double_count(const char* name) {
   LOCK();
   return machine.counts[name];
