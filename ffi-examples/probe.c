@@ -1,4 +1,5 @@
-// Loads r4d at run time, as a host that can do without it would, and asks what it can serve.
+// Loads r4d at run time, as an application that can do without it would, and asks what it can
+// serve.
 //
 //   cc -std=c99 -Iinclude ffi-examples/probe.c -ldl -o probe && ./probe build/r4d.so
 #include <dlfcn.h>

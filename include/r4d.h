@@ -265,7 +265,7 @@ typedef struct r4d_config {
 // returns `R4D_OK`. r4d calls it once, and cannot put a deadline on it.
 typedef r4d_status (*r4d_exchange)(void *user, const void *mine, uint64_t bytes, void *all);
 
-// PointerInfo about a communicator. Set `struct_size`, and r4d fills in the rest.
+// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
 typedef struct r4d_info {
   uint64_t struct_size;
   int64_t rank;
@@ -478,7 +478,7 @@ r4d_status r4d_ar_oneshot_3rank_exact(void *my_scratch,
 // relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
 // with that on one set of buffers.
 //
-// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `scratch_bytes` is `max_bytes`. A group that holds
+// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
 // NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
 r4d_status r4d_ar_oneshot_2rank_wht6(void *peer_scratch,
                                      void *my_scratch,
@@ -486,7 +486,7 @@ r4d_status r4d_ar_oneshot_2rank_wht6(void *peer_scratch,
                                      void *my_flags,
                                      void *seq,
                                      void *loc_pack,
-                                     int64_t scratch_bytes,
+                                     int64_t slot_bytes,
                                      int64_t scale_offset,
                                      const void *inp,
                                      void *out,

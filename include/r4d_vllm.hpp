@@ -54,7 +54,7 @@ struct Signal {
   alignas(128) unsigned char workspace[52 << 20];
 };
 
-// The bytes that the host allocates, zeroes and maps for each rank's Signal.
+// The bytes that vLLM allocates, zeroes and maps for each rank's Signal.
 constexpr int64_t meta_size() { return sizeof(Signal); }
 
 enum class Op { kAllReduce, kReduceScatter, kAllGather };
@@ -71,7 +71,7 @@ class CustomAllreduce {
  public:
   int rank_;
   int world_size_;
-  // Only kept for the host: r4d finds the links itself.
+  // Only kept for vLLM: r4d finds the links itself.
   bool fully_connected_;
 
   static constexpr int64_t meta_size() { return r4d::meta_size(); }
@@ -162,7 +162,7 @@ class CustomAllreduce {
     note(Op::kAllGather, R4D_DTYPE_U8, bytes);
   }
 
-  // The Lamport members run on r4d's workspace. The host's stages reserve the word 0x80000000, so
+  // The Lamport members run on r4d's workspace. vLLM's stages reserve the word 0x80000000, so
   // they could not carry -0.0.
   template <class T>
   void mnnvl_lamport_allgather(void* stream, const T* input, T* output, void* /*local_buffer*/,

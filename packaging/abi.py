@@ -95,7 +95,9 @@ def main() -> None:
     baseline = parse(arguments.baseline.read_text())
     facts = describe(arguments.header, arguments.library)
     if broken := list(breaks(baseline, facts)):
-        sys.exit("\n".join([*broken, "That breaks built applications: restore it, and add a new name."]))
+        sys.exit(
+            "\n".join([*broken, "That breaks built applications: restore it, and add a new name."])
+        )
     for fact in sorted(facts.keys() - baseline.keys()):
         print(f"new: {fact}")
     if arguments.extend:

@@ -19,7 +19,7 @@ R4D_FN void notify_peers(const Launch& launch, Fault fault) {
 
 // Makes `fault` this rank's sticky error, unless the rank has one. It then tells the host, this
 // rank's later launches, and the peers.
-R4D_COLD_FN void raise(const Launch& launch, Fault fault) {
+R4D_FN void report(const Launch& launch, Fault fault) {
   const u64 word = bit_cast<u64>(fault);
   if (!claim(&local_state(launch)->fault, word)) return;
   store_relaxed(&reinterpret_cast<StatusWords*>(launch.status)->fault, word);
@@ -36,7 +36,7 @@ R4D_FN bool is_of_call(u64 header, u32 call) {
 
 // The `Fault` for which a wait must end, or 0. The wait is for rank `awaited`, and began
 // `waited_ns` ago.
-R4D_COLD_FN u64 reason_to_give_up(const Launch& launch, u32 call, u32 awaited, u64 waited_ns) {
+R4D_FN u64 reason_to_give_up(const Launch& launch, u32 call, u32 awaited, u64 waited_ns) {
   const Control* control = own_control(launch);
   const StatusWords* status = reinterpret_cast<const StatusWords*>(launch.status);
 #if R4D_RUNS_ON_CALLER
@@ -73,7 +73,7 @@ static_assert(MAX_RANKS <= kDepartureBits, "the count of departures fits its fie
 // if the wait has lacked its data since, or if its call header is missing. A peer that died or
 // failed also ends the wait while any other peer has yet to begin the call, since that other peer
 // might never begin.
-R4D_COLD_FN u64 check_events(const Launch& launch, u32 call, u32 awaited, u32 stamp) {
+R4D_FN u64 check_events(const Launch& launch, u32 call, u32 awaited, u32 stamp) {
   const StatusWords* status = reinterpret_cast<const StatusWords*>(launch.status);
   const u32 events = load_acquire(&status->events);
   u32 seen = kHasSeen | (events / ONE_INTERRUPT << 5 & kInterruptBits), kind = 0;
@@ -94,6 +94,20 @@ R4D_COLD_FN u64 check_events(const Launch& launch, u32 call, u32 awaited, u32 st
   if ((stamp & kHasSeen) && ((seen ^ stamp) & kInterruptBits)) kind = FAULT_INTERRUPTED;
   return kind ? bit_cast<u64>(Fault{u8(kind), launch.kernel, u8(awaited), 0, call})
               : u64{(stamp & ~kSeenBits) | seen} << 32;
+}
+
+// Kernels reach the code above only through the next two functions. They are not inlined, which
+// keeps the fast path short and leaves it more registers.
+
+R4D_COLD_FN void raise(const Launch& launch, Fault fault) { report(launch, fault); }
+
+// If the wait must end, this raises its fault and gives 0. Otherwise it gives the new `stamp`,
+// which is never 0.
+R4D_COLD_FN u32 check_wait(const Launch& launch, u32 call, u32 awaited, u64 waited_ns, u32 stamp) {
+  u64 outcome = reason_to_give_up(launch, call, awaited, waited_ns);
+  if (!outcome) outcome = check_events(launch, call, awaited, stamp);
+  if (u32(outcome)) report(launch, bit_cast<Fault>(outcome));
+  return u32(outcome) ? 0 : outcome >> 32;
 }
 
 }  // namespace r4d

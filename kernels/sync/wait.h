@@ -30,13 +30,8 @@ R4D_FN bool wait_for(const Launch& launch, u32 call, Poll poll, FindMissing find
     if (!start || now < start) start = now, stamp = now & ~kSeenBits;
     if (u32(now) - (stamp & ~kSeenBits) < kCheckIntervalNs) continue;
     stamp = (now & ~kSeenBits) | (stamp & kSeenBits);
-    u64 outcome = reason_to_give_up(launch, call, awaited, now - start);
-    if (!outcome) outcome = check_events(launch, call, awaited, stamp);
-    if (u32(outcome)) {
-      raise(launch, bit_cast<Fault>(outcome));
-      return false;
-    }
-    stamp = outcome >> 32;
+    stamp = check_wait(launch, call, awaited, now - start, stamp);
+    if (!stamp) return false;
   }
 }
 

@@ -1,7 +1,6 @@
 """Lets Ctrl-C, and any signal handler that raises, end r4d's waits."""
 
 import atexit
-import ctypes
 import os
 import signal
 import threading
@@ -34,7 +33,7 @@ def _run_signal_handlers() -> Iterator[int]:
 
 _steps = _run_signal_handlers()
 next(_steps)
-_check = ctypes.CFUNCTYPE(ctypes.c_int32)(_steps.__next__)
+_check = r4d_interrupt_check(_steps.__next__)
 
 
 def watch_main_thread() -> None:

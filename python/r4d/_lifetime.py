@@ -17,7 +17,7 @@ from typing import Any
 
 from . import _comm_calls as c
 from . import _streams
-from ._abi import r4d_work
+from ._abi import r4d_info, r4d_work
 from ._library import sized
 from ._quick import quick_view
 from .arrays import CPU, Array
@@ -93,7 +93,7 @@ class Resources:
         if self._is_closed:
             return
         try:
-            c.info(self.handle, ctypes.byref(sized(c.Info)))
+            c.info(self.handle, ctypes.byref(sized(r4d_info)))
         except InvalidArgument:
             return  # It is a forked child's copy.
         if self.ordinal == CPU:

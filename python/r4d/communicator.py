@@ -213,8 +213,8 @@ class Communicator(Norms, Sampler):
         progress: Callable[[Progress], object] | None = None,
         start_element: int = 0,
         *,
-        kernel: str | None = None,
         stream: Any = None,
+        kernel: str | None = None,
     ) -> Any:
         """Copies the root's `x`, of any dtype, over every other rank's.
 
@@ -253,7 +253,7 @@ class Communicator(Norms, Sampler):
         return x
 
     @untraced
-    def barrier(self, *, kernel: str | None = None, stream: Any = None) -> None:
+    def barrier(self, *, stream: Any = None, kernel: str | None = None) -> None:
         """Later work on the stream waits until every rank is here. On the CPU, the caller does."""
         Call(self._resources, stream).run(_abi.OP_BARRIER, kernel)
 

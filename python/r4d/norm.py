@@ -35,8 +35,8 @@ class Norms:
         out: Any = None,
         residual_out: Any = None,
         scale_out: Any = None,
-        kernel: str | None = None,
         stream: Any = None,
+        kernel: str | None = None,
     ) -> Normed:
         """Sums `x` over the ranks, adds `residual` unless it is None, and normalises each row.
 

@@ -56,8 +56,8 @@ class Sampler:
         previous: Any = None,
         *,
         out: Any = None,
-        kernel: str | None = None,
         stream: Any = None,
+        kernel: str | None = None,
     ) -> Sampled:
         """Draws a token for each row from its 32 largest logits over all ranks. All get the same.
 

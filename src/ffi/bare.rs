@@ -208,7 +208,7 @@ pub unsafe extern "C" fn r4d_ar_oneshot_3rank_exact(
 /// relative error of about 0.025. Otherwise it is like `r4d_ar_oneshot_2rank_exact`, and may be mixed
 /// with that on one set of buffers.
 ///
-/// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `scratch_bytes` is `max_bytes`. A group that holds
+/// `numel` is a multiple of `R4D_AR_WHT6_GROUP`, and `slot_bytes` is `max_bytes`. A group that holds
 /// NaN or Inf comes out as NaN. This release needs neither `loc_pack` nor `scale_offset`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
@@ -218,7 +218,7 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
     my_flags: *mut c_void,
     seq: *mut c_void,
     loc_pack: *mut c_void,
-    scratch_bytes: i64,
+    slot_bytes: i64,
     scale_offset: i64,
     inp: *const c_void,
     out: *mut c_void,
@@ -231,14 +231,13 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_wht6(
     acq: i64,
 ) -> r4d_status {
     let _ = (loc_pack, scale_offset, nblocks, nthreads, drain, acq);
-    let buffers =
-        two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], scratch_bytes / 16);
+    let buffers = two_ranks([peer_scratch, my_scratch, peer_flags, my_flags, seq], slot_bytes / 16);
     let message = Message { input: inp as u64, output: out as u64, numel, dtype };
     guard(|| {
         ensure!(
-            scratch_bytes >= 16,
+            slot_bytes >= 16,
             InvalidArgument,
-            "scratch_bytes is {scratch_bytes}; it must be max_bytes"
+            "slot_bytes is {slot_bytes}; it must be max_bytes"
         );
         // SAFETY: the header's contract.
         unsafe { entries::wht6(&buffers, &message, Stream(stream as u64)) }

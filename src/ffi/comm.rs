@@ -48,7 +48,7 @@ pub struct r4d_config {
     pub tuning: *const c_char,
 }
 
-/// PointerInfo about a communicator. Set `struct_size`, and r4d fills in the rest.
+/// Facts about a communicator. Set `struct_size`, and r4d fills in the rest.
 #[repr(C)]
 pub struct r4d_info {
     pub struct_size: u64,

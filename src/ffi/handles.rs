@@ -91,7 +91,7 @@ impl<Opaque, T> Handles<Opaque, T> {
     fn stale(&self) -> Error {
         error!(
             InvalidArgument,
-            "the {} is closed, or never was one of this copy of the library", self.noun
+            "the {} is closed, or the handle is not from this r4d.so", self.noun
         )
     }
 }

@@ -1,4 +1,4 @@
-//! PointerInfo about this library and this machine.
+//! Facts about this library and this machine.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_void};

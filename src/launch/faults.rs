@@ -76,7 +76,9 @@ impl Wording {
         });
         Error::new(
             kind,
-            format!("{when}: {what}. Outputs from then on are poisoned; set the group up anew"),
+            format!(
+                "{when}: {what}. Outputs from then on are poisoned; create a new communicator, or reset the bare buffers"
+            ),
         )
     }
 }

@@ -126,7 +126,7 @@ pub fn two_shot(n: f64, w: f64) -> Traffic {
 pub const WHT6_GROUP: u64 = 64;
 
 const BARE_SHAPE: &str = "[n] -> [n], at most a slot";
-const COMPRESSED: &str = "x0 + x1 by way of 6-bit codes, lossy";
+const COMPRESSED: &str = "x0 + x1, quantised to 6 bits: lossy";
 // The exact and the compressed entries take different arguments, so `exact` must decide between them.
 const BARE_EXACT: Constraint =
     Constraint::new("comm=0 and exact=1", |query| !query.comm && query.exact, needs::api_of);

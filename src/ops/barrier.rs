@@ -24,7 +24,7 @@ pub static SPEC: OpSpec = OpSpec {
     self_test,
     kernels: &[KernelSpec::new(
         Code::new(&sources::BARRIER_LAMPORT, Protocol::Lamport, Shots::One),
-        "nothing",
+        "no data: each rank waits for all",
         no_payload,
     )],
     bare_entries: &[],

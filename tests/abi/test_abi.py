@@ -49,7 +49,7 @@ def test_the_abi_keeps_its_baseline():
         ("int64_t inexact;", "int32_t inexact;", "field r4d_config.inexact was long at 48"),
         ("int64_t inexact;", "int64_t extra, inexact;", "is now long at 56"),
         ("(*progress)(void *user, ", "(*progress)(", "field r4d_broadcast_options.progress was"),
-        ("memzero(void *pointer, int64_t", "memzero(void *pointer, int", "r4d_ar_ipc_memzero was"),
+        ("set_timeout_ms(int64_t", "set_timeout_ms(int", "r4d_ar_set_timeout_ms was"),
         ("r4d_comm_abort(", "r4d_comm_stop(", "function r4d_comm_abort is gone"),
     ],
 )

@@ -32,7 +32,9 @@ def test_the_platforms_files_have_no_import_cycle():
     home, graph = ROOT / "src/platform", {}
     for path in home.rglob("*.rs"):
         graph[path] = set()
-        for start, names in re.findall(r"(super|crate::platform)::(\w+|\{[^}]*\})", code_of(path)):
+        for start, names in re.findall(
+            r"(?<!\$)(super|crate::platform)::(\w+|\{[^}]*\})", code_of(path)
+        ):
             folder = path.parent if start == "super" else home
             for name in re.findall(r"\w+", names):
                 files = folder / f"{name}.rs", folder / name / "mod.rs", folder / "mod.rs"

@@ -13,6 +13,8 @@ from bare_fixture import KIB, MIB, Fixture, lamport_limit
 from guarded import Guarded
 
 worlds = pytest.mark.parametrize("world", [2, 3])
+# `seq` starts with `Counters::calls` of kernels/abi.h, which has this many words.
+CALL_COUNTERS = 128
 
 
 def lengths_and_offsets(me):
@@ -119,7 +121,7 @@ def queued_calls(me, first_call):
     sizes = random.Random(first_call).choices([16, 10 * 10240, 11 * 10240, 3 * MIB // 2], k=18)
     slots = [(Guarded(me.device, size), Guarded(me.device, size)) for size in sizes]
     fixture = Fixture(me)
-    me.device.write(fixture.seq, np.full(r4d.AR_MAX_BLOCKS, first_call, np.uint32).tobytes())
+    me.device.write(fixture.seq, np.full(CALL_COUNTERS, first_call, np.uint32).tobytes())
     cases = [fixture.prepare("bf16", n // 2, arrays=a) for n, a in zip(sizes, slots, strict=True)]
     for step, (call, _) in enumerate(cases):
         time.sleep(0.005 * (step % me.world == me.rank))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import reference
-from comm_fixture import KIB, MIB, KERNELS, Case, Fixture
+from comm_fixture import KERNELS, KIB, MIB, Case, Fixture
 from conftest import CPU_PROCESSES, CPU_THREADS, GPU_PROCESSES, GPU_STREAMS
 
 GROUPS = [

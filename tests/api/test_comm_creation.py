@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 import r4d
+from comm_fixture import KERNELS, KIB, MIB, Case, Fixture, connect
 from kernel_builds import SPECS
-from comm_fixture import KIB, MIB, KERNELS, Case, Fixture, connect
 from setup_fixture import held, outcome, resident_bytes
 
 
@@ -64,7 +64,11 @@ def on_buffers(me):
         me.device.write(buffers[me.rank] + size // 2, bytes(size // 2))
         me.barrier()
         for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
-            kernel = next(name for name in KERNELS[op] if SPECS[name]["zero_copy"] not in ("Never", "InputUnlessInPlace"))
+            kernel = next(
+                name
+                for name in KERNELS[op]
+                if SPECS[name]["zero_copy"] not in ("Never", "InputUnlessInPlace")
+            )
             fixture.check(Case(op, "fp32", 20_000), kernel, **options)
         return set(me.device.read(buffers[me.rank] + size // 2, size // 2))
 

@@ -53,8 +53,8 @@ def test_spellings(ask, tuning):
         ("alltoall@4: flag", '"alltoall" is none of allreduce'),
         ("allreduce@2: direct", '"direct", which is none of lamport, .* of allreduce@2'),
         ("allreduce@4: ar_oneshot_2rank_exact", "which is none of"),
-        ("allreduce@4:", "needs a row"),
-        ("allreduce@4: fallback/", "needs a row"),
+        ("allreduce@4:", "needs a kernel"),
+        ("allreduce@4: fallback/", "needs a kernel"),
         ("allreduce@4: model/flag", "a choice after model"),
         ("allreduce@4: lamport, flag", 'needs a limit such as <64K before "flag"'),
         ("allreduce@4: lamport <1M, flag <1024K", "rise, not 1048576 bytes and then 1048576"),
@@ -191,7 +191,9 @@ def test_sizes_far_from_a_narrow_sweep_stay_with_the_model():
 def test_near_equals_do_not_take_turns():
     generator = random.Random(1)
     for _ in range(50):
-        rows = timings(dict.fromkeys(LINES, (5, KIB)), noise=lambda: generator.uniform(0.976, 1.024))
+        rows = timings(
+            dict.fromkeys(LINES, (5, KIB)), noise=lambda: generator.uniform(0.976, 1.024)
+        )
         (band,) = crossovers.find(rows)["allreduce"]
         assert band["choices"] != [FALLBACK]
     rows = timings({LAMPORT: (5, KIB), FLAG: (5.2, 0.96 * KIB)})
@@ -202,7 +204,9 @@ def test_near_equals_do_not_take_turns():
 def test_any_timings_give_a_text_that_select_follows(ask):
     generator = random.Random(2)
     for _ in range(100):
-        sizes = sorted(generator.sample([*range(1, 9), *SIZES, 1536, 5000, 3 << 30], generator.randint(1, 9)))
+        sizes = sorted(
+            generator.sample([*range(1, 9), *SIZES, 1536, 5000, 3 << 30], generator.randint(1, 9))
+        )
         lines = dict.fromkeys([*LINES, MULTIMEM], (5, KIB))
         rows = timings(lines, sizes, lambda: math.exp(generator.gauss(0, 0.4)))
         bands, tuning = crossovers.find(rows)["allreduce"], text(rows)

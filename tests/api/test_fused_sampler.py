@@ -201,7 +201,7 @@ def test_the_draws_follow_the_softmax(place):
 def test_philox_gives_its_published_answers(root, tmp_path):
     source, library = tmp_path / "philox.cpp", tmp_path / "philox.so"
     source.write_text(
-        '#include "sample/philox.h"\n'
+        '#include "epilogue/top32/philox.h"\n'
         'extern "C" unsigned word(r4d::Halves counter, r4d::u64 key, int k) {\n'
         "  return r4d::philox(r4d::bit_cast<r4d::Pack>(counter), key).word[k];\n}\n"
     )

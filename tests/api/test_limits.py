@@ -10,7 +10,7 @@ import pytest
 
 import r4d
 import reference
-from comm_fixture import KIB, MIB, KERNELS, Case, Fixture, connect
+from comm_fixture import KERNELS, KIB, MIB, Case, Fixture, connect
 from guarded import POISON
 from r4d.testing.bare_buffers import BareBuffers
 

@@ -38,6 +38,11 @@ def double():
     return ctypes.CDLL(os.environ["ROCM_PATH"] + "/lib/libamdhip64.so.7")
 
 
+def live_objects():
+    """Less r4d's pool, which is never freed: one device allocation for each pinned one."""
+    return double().double_held() - double().double_pinned()
+
+
 def assert_left_as_found(me):
     assert double().hipGetLastError() == 0
     assert cuda_make("hipGetDevice") == me.rank % 2
@@ -57,7 +62,7 @@ def bare_path(me):
     fixture.close()
     assert_left_as_found(me)
     me.barrier()
-    return double().double_held()
+    return live_objects()
 
 
 @pytest.mark.parametrize(("world", "threads"), [(2, False), (3, False), (3, True)])
@@ -86,7 +91,7 @@ def communicator_path(me):
     # A finalizer frees nothing, and leaves that to the next call of this kind.
     comm_fixture.connect(me).close()
     assert_left_as_found(me)
-    return link, double().double_held()
+    return link, live_objects()
 
 
 @pytest.mark.parametrize(
@@ -248,7 +253,7 @@ hipIpcOpenMemHandle hipModuleLaunchKernel"""
 
 
 def failing_calls(me):
-    held = double().double_held()
+    held = live_objects()
     for name in FALLIBLE.split():
         if me.rank == 1:
             double().double_fail(name.encode(), 0, UNKNOWN_ERROR)
@@ -256,7 +261,7 @@ def failing_calls(me):
         words = "made another call" if "Launch" in name else f"{name} failed: .*HIP error 999"
         with pytest.raises(r4d.Error, match=words):
             comm_fixture.connect(me, max_bytes=KIB)
-        assert double().double_held() == held, name
+        assert live_objects() == held, name
         assert double().double_pinned() <= 1
         assert_left_as_found(me)
     # Without uncached memory, the fine-grained kind serves.

@@ -9,7 +9,7 @@ import pytest
 
 import kill_soak
 import r4d
-from comm_fixture import KIB, KERNELS, Case, Fixture, connect
+from comm_fixture import KERNELS, KIB, Case, Fixture, connect
 from guarded import POISON
 from two_streams import TwoStreams
 

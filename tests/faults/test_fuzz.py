@@ -39,7 +39,9 @@ def damaged(generator, raw, keep_length=False):
     for _ in range(generator.choice([1, 1, 1, 2, 5])):
         at = generator.randrange(len(data) + 1)
         flipped = bytes(byte ^ 1 << generator.randrange(8) for byte in data[at : at + 1])
-        piece = generator.choice([flipped, flipped, generator.randbytes(4), generator.choice(SPLINTERS), b""])
+        piece = generator.choice(
+            [flipped, flipped, generator.randbytes(4), generator.choice(SPLINTERS), b""]
+        )
         data[at : at + generator.choice([len(piece)] * 4 + [0, 1, len(data)])] = piece
     return bytes(data.ljust(len(raw), b"\0")[: len(raw)] if keep_length else data)
 
@@ -175,7 +177,9 @@ def queries(_):
     for _ in range(5000 * SCALE):
         op = generator.choice(list(rows.values()))
         query = {
-            bent(key): bent(generator.choice(values)) if generator.random() < 0.93 else generator.choice(odd)
+            bent(key): bent(generator.choice(values))
+            if generator.random() < 0.93
+            else generator.choice(odd)
             for key, values in usual.items()
             if key == "world_size" or generator.random() < 0.6
         }
@@ -201,8 +205,12 @@ def tunings(_):
     for _ in range(2000 * SCALE):
         shuffled = re.findall(r"\w+|.", whole)
         at = generator.randrange(len(shuffled))
-        shuffled[at : at + generator.choice([0, 1, 1, 99])] = generator.sample(words, generator.randrange(3))
-        broken = damaged(generator, whole.encode()).replace(b"\0", b"").decode(errors="surrogateescape")
+        shuffled[at : at + generator.choice([0, 1, 1, 99])] = generator.sample(
+            words, generator.randrange(3)
+        )
+        broken = (
+            damaged(generator, whole.encode()).replace(b"\0", b"").decode(errors="surrogateescape")
+        )
         os.environ["R4D_TUNING"] = text = generator.choice(["".join(shuffled), broken])
         query = {"world_size": 4, "comm": 1, "exact": 0, "numel": 1 << generator.randrange(24)}
         answer, verdicts = r4d.select("allreduce", **query), r4d.explain("allreduce", **query)

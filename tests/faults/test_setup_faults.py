@@ -167,7 +167,10 @@ def test_a_rank_that_joins_and_leaves_before_the_rest_have_come(name):
         with dial(name) as leaver:
             release = this_build()
             leaver.send(bytes([0, len(release), *release, 1, 3]))
-    assert zero.result() == (r4d.PeerFailed, "the ranks could not connect: rank 1 has left the group")
+    assert zero.result() == (
+        r4d.PeerFailed,
+        "the ranks could not connect: rank 1 has left the group",
+    )
     assert works(name)
 
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 import bare_fixture
 import r4d
-from comm_fixture import KIB, MIB, KERNELS, Case, Fixture
+from comm_fixture import KERNELS, KIB, MIB, Case, Fixture
 from r4d.testing.ranks import Rank, run_ranks
 
 OPS = ["allreduce", "reduce_scatter", "all_gather", "broadcast"]
