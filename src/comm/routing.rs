@@ -18,7 +18,7 @@ impl Communicator {
         self.route(op, &self.query_for(op, dtype, numel, reduce)).selected().map(Kernel::name)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn route(&self, op: Op, query: &Query) -> Route {
         self.router.route(op, query)
     }

@@ -149,15 +149,16 @@ pub unsafe extern "C" fn r4d_comm_route(
         // SAFETY: the header's contract.
         let (kernel, call) =
             unsafe { (out("kernel", kernel)?.write(ptr::null()), sized("call", call)?) };
-        COMMUNICATORS.with(comm, |comm| {
-            let op = match Op::numbered(call.op) {
-                Err(_) if call.op > 0 => return Ok(()),
-                known => known?,
-            };
+        let op = match Op::numbered(call.op) {
+            Err(_) if call.op > 0 => return COMMUNICATORS.with(comm, |_| Ok(())),
+            known => known?,
+        };
+        let selected = COMMUNICATORS.with(comm, |comm| {
             // SAFETY: the header's contract.
-            let selected = comm.route(op, &unsafe { call.query(op, comm) }?).selected();
-            *kernel = selected.map_or(ptr::null(), |selected| selected.code.source.c_name.as_ptr());
-            Ok(())
-        })
+            let query = unsafe { call.query(op, comm) }?;
+            Ok(comm.route(op, &query).selected().map(|selected| selected.spec))
+        })?;
+        *kernel = selected.map_or(ptr::null(), |spec| spec.code.source.c_name.as_ptr());
+        Ok(())
     })
 }

@@ -43,26 +43,30 @@ impl Router {
     }
 
     /// `query.world` is the same in every call.
-    #[inline]
+    #[inline(always)]
     pub fn route(&self, op: Op, query: &Query) -> Route {
-        let Some((numel, rest)) = key(op, query) else { return route(op, query, &self.model) };
+        // The slow paths get a copy of the query, so that the fast path can keep it in registers.
+        let Some((numel, rest)) = key(op, query) else {
+            return route(op, &{ *query }, &self.model);
+        };
         let hash = (numel ^ rest.rotate_left(29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let entry = &self.entries[(hash >> (u64::BITS - INDEX_BITS)) as usize];
         let key = u128::from(numel) << u64::BITS | u128::from(rest << ANSWER_BITS);
         // If the keys are equal, only the answer remains.
         let answer = entry.load(Relaxed) ^ key;
         let kernel = || Kernel::numbered((answer >> KIND_BITS) as u8);
-        match (answer >> ANSWER_BITS, answer % (1 << KIND_BITS)) {
-            (0, 1) => Route::R4d(kernel()),
-            (0, 2) => Route::Fallback(kernel()),
-            (0, 3) => Route::NoKernel,
-            _ => self.remember(entry, key, op, query),
+        // One comparison tests both the key and the kind.
+        match answer & !(((1 << KERNEL_BITS) - 1) << KIND_BITS) {
+            1 => Route::R4d(kernel()),
+            2 => Route::Fallback(kernel()),
+            3 => Route::NoKernel,
+            _ => self.remember(entry, key, op, *query),
         }
     }
 
     #[cold]
-    fn remember(&self, entry: &AtomicU128, key: u128, op: Op, query: &Query) -> Route {
-        let found = route(op, query, &self.model);
+    fn remember(&self, entry: &AtomicU128, key: u128, op: Op, query: Query) -> Route {
+        let found = route(op, &query, &self.model);
         let (number, kind) = match found {
             Route::R4d(kernel) => (kernel.number(), 1),
             Route::Fallback(kernel) => (kernel.number(), 2),
