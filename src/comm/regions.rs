@@ -184,7 +184,7 @@ impl Communicator {
         let number =
             found.ok_or_else(|| error!(InvalidArgument, "nothing is registered at {address:#x}"));
         let number = transport.bootstrap.agree(
-            "unregister arrays that were registered together",
+            "unregister the same array (numbered in registration order)",
             self.wait_for_own_work().and(number),
         )?;
         let mut region =

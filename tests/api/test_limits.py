@@ -59,7 +59,7 @@ def order_of_addition(me):
     fixture.close()
 
 
-def test_every_exact_row_adds_in_rank_order_at_any_length(place):
+def test_every_exact_kernel_adds_in_rank_order_at_any_length(place):
     place.run(order_of_addition, 3)
 
 
@@ -79,7 +79,7 @@ def replays(me):
     fixture.close()
 
 
-def test_every_row_replayed_with_eager_calls_between(place):
+def test_every_kernel_replayed_with_eager_calls_between(place):
     place.run(replays, 2)
 
 

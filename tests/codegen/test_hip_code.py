@@ -75,7 +75,7 @@ def test_the_arguments_are_those_that_rust_passes(kernels, tmp_path):
         assert not any("hostcall" in kind or "heap" in kind for kind, _, _ in kernel.arguments)
 
 
-def test_blocks_fit_as_the_host_counts_and_nothing_spills_to_memory(kernels):
+def test_blocks_fit_as_the_planner_counts_and_nothing_spills_to_memory(kernels):
     for kernel in kernels:
         facts, about = kernel.facts, (kernel.name, kernel.target)
         assert int(facts["wavefront_size"]) == model_of(kernel.target).lanes, about

@@ -26,7 +26,7 @@ def every_row():
     """For each row of the four collectives, a case, and the kernel that is the first to wait."""
     for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
         for row in KERNELS[op]:
-            yield Case(op, "bf16", 3000), row, "agree" if op == "broadcast" else row
+            yield Case(op, "bf16", 3000), row, "barrier_lamport" if op == "broadcast" else row
 
 
 def missing_rank(me):

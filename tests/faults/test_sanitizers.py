@@ -72,7 +72,7 @@ def build(request, rust, tmp_path_factory):
     return Build(request.param, folder)
 
 
-def test_every_row_and_both_doors(build):
+def test_every_kernel_and_both_apis(build):
     assert (
         output(build.program("tests/faults/sanitized_program.cpp"), **build.environment)
         == "passed\n"

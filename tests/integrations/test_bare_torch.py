@@ -72,7 +72,7 @@ def serve(me, folder):
 
 
 @pytest.mark.parametrize("world", [2, 3])
-def test_a_torch_host(processes, world, tmp_path):
+def test_a_torch_application(processes, world, tmp_path):
     processes.run(serve, world, tmp_path)
 
 

@@ -48,7 +48,7 @@ R4D_FN Keys merged(Keys falling, Keys rising) {
   return best;
 }
 
-// Team 0 gets the best of the first `count` warps' lists. Every thread of the block must call it.
+// Warp 0 gets the best of the first `count` warps' lists. Every thread of the block must call it.
 R4D_FN Keys merge_warps(Keys best, u32 count) {
   R4D_SHARED u64 handed[kMostWarps][CANDIDATES];
   const u32 busy = least(count, warps());
