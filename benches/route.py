@@ -17,11 +17,14 @@ _CALLS, _SAMPLES, _NUMEL = 2000, 41, 8192
 def _run(me: Rank) -> list[float]:
     with r4d.Communicator(me.rank, me.world, "cpu", exchange=me.exchange) as comm:
         call = _abi.r4d_call(sizeof(_abi.r4d_call), _abi.OP_ALLREDUCE, numel=_NUMEL)
-        keyword = _abi.r4d_keyword(sizeof(_abi.r4d_keyword), b"numel", None, _NUMEL)
+        keywords = (_abi.r4d_keyword * 2)(
+            (sizeof(_abi.r4d_keyword), b"numel", None, _NUMEL),
+            (sizeof(_abi.r4d_keyword), b"all_kernels", None, 1),
+        )
         op, answers = ctypes.create_string_buffer(b"allreduce"), (c_char_p(), c_char_p())
         questions = {
             "comm_route": [addressof(call)],
-            "comm_select": [addressof(op), addressof(keyword), 1],
+            "comm_select": [addressof(op), addressof(keywords), 2],
         }
         expected = str(comm.select("allreduce", numel=_NUMEL)).encode()
 

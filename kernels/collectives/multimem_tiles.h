@@ -33,9 +33,9 @@ template <u32 kParts>
 R4D_FN bool barrier_across_aliases(const Multicast& multicast,
                                    Channel<kAnyWorld, kParts>& channel) {
   multicast.fence();
-  const bool met = channel.barrier();
+  const bool passed = channel.barrier();
   multicast.fence();
-  return met;
+  return passed;
 }
 
 }  // namespace r4d

@@ -8,7 +8,8 @@
 namespace r4d {
 
 // Which tiles of a message belong to one channel. A step covers `width` neighbouring tiles, and the
-// channels' steps are interleaved.
+// channels' steps are interleaved. Here a step is a position in the message. A kernel that uses
+// only registered arrays goes through its steps without a barrier between them.
 template <u32 kWorld>
 class Tiling {
  public:

@@ -14,6 +14,11 @@
 // and discarded it. So the scratch that a launch touches stays small, and in cache, however long
 // the message is.
 //
+// Clearing. When a channel ends, its block zeroes the flags in which it receives, so round n + 2
+// finds nothing of round n. No store of a peer's can land after that. The block has waited for the
+// peer's last step number. It has either waited for the peer's addresses too, or the peer's thread
+// fenced between those and its first step number. So every channel needs at least one `barrier`.
+//
 // Progress. Blocks take their channels in ascending order. So every rank is working on the lowest
 // unfinished channel, even if the ranks have launched different numbers of blocks.
 //
@@ -55,7 +60,7 @@ struct AddressTable {
     round.split_peers([&](u32 index) {
       ArrayAddresses& entry = scratch[round.peer_at_index(index).rank];
       entry.input = launch.scratch + index * 2 * launch.scratch_bytes;
-      entry.output = scratch_for(launch, index).scratch;
+      entry.output = scratch_for<kWorld>(launch, index).scratch;
     });
   }
 };
@@ -67,7 +72,7 @@ class Flags {
   R4D_FN Flags(Round<kWorld>& round, u32 channel, AddressTable& table)
       : round_(round), channel_(channel), table_(table) {}
 
-  // The peers have released their last step, so the flags can be cleared for a later launch.
+  // See "Clearing" above.
   R4D_FN ~Flags() {
     round_.split_peers([&](u32 index) {
       ChannelFlag* flag = flag_from(index);
@@ -82,10 +87,10 @@ class Flags {
   R4D_FN bool open() {
     if (round_.block_failed()) return false;
     if (!(launch().options & EXCHANGES_ADDRESSES) || round_.peers() == 0) return true;
-    const ArrayAddresses own = scratch_for(launch(), 0).registered;
+    const ArrayAddresses own = scratch_for<kWorld>(launch(), 0).registered;
     const bool has_registered = own.input | own.output;
     round_.split_peers([&](u32 index) {
-      const ArrayAddresses ours = scratch_for(launch(), index).registered;
+      const ArrayAddresses ours = scratch_for<kWorld>(launch(), index).registered;
       store_relaxed(&flag_to(index)->output, ours.output ? ours.output : kUnregistered);
       has_registered
           ? store_after_launches(&flag_to(index)->input, ours.input ? ours.input : kUnregistered)
@@ -137,7 +142,7 @@ class Flags {
   // present step, and this rank's for the last one.
   template <class Like>
   R4D_FN Like outgoing(Peer peer, Like like, u32 part = 0) const {
-    return like.moved_to(scratch_for(launch(), peer.index).scratch + this_step(part));
+    return like.moved_to(scratch_for<kWorld>(launch(), peer.index).scratch + this_step(part));
   }
   template <class Like>
   R4D_FN Like incoming(Peer peer, Like like, u32 part = 0) const {
@@ -150,26 +155,28 @@ class Flags {
   }
   // The offset, in any sender's scratch, of a part of the present step, and of the step that the
   // last `barrier` ended.
-  R4D_FN u64 this_step(u32 part = 0) const { return offset_of(steps_, part); }
-  R4D_FN u64 last_step(u32 part = 0) const { return offset_of(steps_ - 1, part); }
+  R4D_FN u64 this_step(u32 part = 0) const { return offset_of(barriers_, part); }
+  R4D_FN u64 last_step(u32 part = 0) const { return offset_of(barriers_ - 1, part); }
 
   // Ends a step, on this channel of all ranks. Every thread must call it, and all get false after a
-  // fault. The fence is most of the cost. `after_writes` may be false to save it, if every rank has
-  // only read registered inputs, and has stored something that depends on each of its loads.
+  // fault. The fence is most of the cost, and `after_writes = false` saves it. That is safe only if
+  // this channel has written nothing to a peer, and has stored something that depends on each of
+  // its remote loads. Those loads have then completed, so their source may be overwritten.
   R4D_FN bool barrier(bool after_writes = true) {
     sync_block();
-    ++steps_;
+    ++barriers_;
     round_.split_peers([&](u32 index) {
       u64* step = &flag_to(index)->step;
-      after_writes ? fence_and_store(step, steps_) : store_after_loads(step, steps_);
+      after_writes ? fence_and_store(step, barriers_) : store_after_loads(step, barriers_);
     });
     round_.split_peers([&](u32 index) {
-      // After remote reads, the abort flag says whether their source had given up. If the peers
-      // have also written sums of what they read, the flag must be loaded after the wait.
+      // A peer that gives up sets our abort flag before it poisons its input. So we load that flag
+      // after our remote reads. If we also use sums that the peers made from their own remote
+      // reads, we load it after their barrier.
       const u64 early = reads_ && !after_writes ? round_.load_abort_flag() : 0;
       round_.wait_on(round_.peer_at_index(index), [&] {
-        const bool has_header = steps_ > 1 || round_.has_header_from(index);
-        return (load_acquire(&flag_from(index)->step) >= steps_) & has_header;
+        const bool has_header = barriers_ > 1 || round_.has_header_from(index);
+        return (load_acquire(&flag_from(index)->step) >= barriers_) & has_header;
       });
       round_.fail_if_set(reads_ && after_writes ? round_.load_abort_flag() : early);
     });
@@ -231,7 +238,8 @@ class Flags {
   Round<kWorld>& round_;
   const u32 channel_;
   AddressTable& table_;
-  u32 steps_ = 0;
+  // The barriers so far, and so the number of the present step.
+  u32 barriers_ = 0;
   bool reads_ = false, writes_ = false;
 };
 

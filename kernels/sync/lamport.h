@@ -8,10 +8,10 @@
 // Reuse. The thread that reads a pack clears it. round.h shows why the sender cannot write there
 // again before that.
 //
-// Escapes. A half that is zero must still get through. So each half travels XORed with a constant
-// that real data almost never holds. The two values that the XOR turns into 0 and 1 are reserved:
-// both travel as 1, and an escape byte behind the buffer says which of the two it was. The escape
-// byte too is zero until it arrives, and its reader clears it. So every payload keeps its bits.
+// Escapes. A half that is zero must still get through. So 0 and 1 both travel as 1, and an escape
+// byte behind the buffer says which of the two it was. The escape byte too is zero until it
+// arrives, and its reader clears it. So every payload keeps its bits. That path is slow, and zeros
+// are common. So each half is first XORed with a constant that real data almost never holds.
 #pragma once
 
 #include "core/span.h"
@@ -39,7 +39,7 @@ class Lamport {
     bool needs_escapes = false;
     in_batch(first, [&](u32 k, u32 index) {
       store_relaxed(send_buffer(index) + i, encoded(packs[k]));
-      needs_escapes |= has_reserved(masked(packs[k]));
+      needs_escapes |= has_escaped(masked(packs[k]));
     });
     if (!R4D_RARELY(needs_escapes)) return;
     in_batch(first, [&](u32 k, u32 index) { send_escapes(send_buffer(index), i, packs[k]); });
@@ -54,7 +54,7 @@ class Lamport {
     } else {
       round_.each_peer([&](u32 index) { store_relaxed(send_buffer(index) + i, encoded(pack)); });
     }
-    if (!R4D_RARELY(has_reserved(masked(pack)))) return;
+    if (!R4D_RARELY(has_escaped(masked(pack)))) return;
     // There is no multicast store of a byte.
     R4D_ROLLED
     for (u32 index = 0; index < senders(); ++index) send_escapes(send_buffer(index), i, pack);
@@ -72,8 +72,9 @@ class Lamport {
   R4D_FN Pack reduce(u32 i, Pack mine) {
     const Launch& launch = round_.launch;
     Reducer total;
-    // The order must be that of the ranks. So `mine` is added at this rank's position, and each
-    // later pack one turn late. Rank 0 need not go first, since the first two operands commute.
+    // The operands must be added in rank order. At this rank's position `mine` is added, and from
+    // there on `mine` carries each pack over to the next iteration. Rank 0 starts with x1 op x0,
+    // which has the same bits as x0 op x1.
     const bool arrived = receive_by_index(i, [&](u32 index, Pack pack) {
       const bool is_delayed = index > 0 && index >= round_.rank();
       const Pack delayed = mine;
@@ -135,7 +136,7 @@ class Lamport {
       has_headers_ = has_headers_ || round_.has_all_headers();
       is_plain &= has_headers_;
     }
-    in_batch(first, [&](u32 k, u32) { is_plain &= !has_reserved(got[k]); });
+    in_batch(first, [&](u32 k, u32) { is_plain &= !has_escaped(got[k]); });
     return is_plain;
   }
 
@@ -150,7 +151,7 @@ class Lamport {
     for (u32 index = first; index < least(first + kBatch, senders()); ++index) {
       const Pack pack = load_relaxed(receive_buffer(index) + i);
       bool is_complete = has_header_from(index) & has_arrived(pack);
-      each_reserved(pack, [&](u32 half) {
+      each_escaped(pack, [&](u32 half) {
         const u8 escape = load_relaxed(escape_byte(receive_buffer(index), i, half));
         is_complete &= escape != 0;
         odd_halves |= escape / 2u << (2 * index + half);
@@ -159,7 +160,7 @@ class Lamport {
     }
     in_batch(first, [&](u32 k, u32 index) {
       got[k] = load_relaxed(receive_buffer(index) + i);
-      each_reserved(got[k], [&](u32 half) {
+      each_escaped(got[k], [&](u32 half) {
         got[k].word[2 * half] = odd_halves >> (2 * index + half) & 1;
         store_relaxed(escape_byte(receive_buffer(index), i, half), u8{0});
       });
@@ -167,10 +168,10 @@ class Lamport {
     return kNobody;
   }
 
-  // An escape byte is one more than the reserved value for which it stands.
+  // An escape byte is one more than the value for which it stands.
   R4D_FN void send_escapes(Pack* buffer, u32 i, Pack pack) const {
     pack = masked(pack);
-    each_reserved(pack, [&](u32 half) {
+    each_escaped(pack, [&](u32 half) {
       store_relaxed(escape_byte(buffer, i, half), u8(pack.word[2 * half] + 1));
     });
   }
@@ -182,23 +183,23 @@ class Lamport {
     return {{pack.word[0] ^ kLow, pack.word[1] ^ kHigh, pack.word[2] ^ kLow, pack.word[3] ^ kHigh}};
   }
   // Whether a half is 0 or 1.
-  static R4D_FN bool is_reserved(Pack pack, u32 half) {
+  static R4D_FN bool is_escaped(Pack pack, u32 half) {
     return ((pack.word[2 * half] & ~1u) | pack.word[2 * half + 1]) == 0;
   }
-  static R4D_FN bool has_reserved(Pack pack) { return is_reserved(pack, 0) | is_reserved(pack, 1); }
+  static R4D_FN bool has_escaped(Pack pack) { return is_escaped(pack, 0) | is_escaped(pack, 1); }
   static R4D_FN bool has_arrived(Pack pack) {
     return ((pack.word[0] | pack.word[1]) != 0) & ((pack.word[2] | pack.word[3]) != 0);
   }
 
   template <class Visit>
-  static R4D_FN void each_reserved(Pack pack, Visit visit) {
-    if (is_reserved(pack, 0)) visit(0);
-    if (is_reserved(pack, 1)) visit(1);
+  static R4D_FN void each_escaped(Pack pack, Visit visit) {
+    if (is_escaped(pack, 0)) visit(0);
+    if (is_escaped(pack, 1)) visit(1);
   }
 
   static R4D_FN Pack encoded(Pack pack) {
     pack = masked(pack);
-    each_reserved(pack, [&](u32 half) { pack.word[2 * half] = 1; });
+    each_escaped(pack, [&](u32 half) { pack.word[2 * half] = 1; });
     return pack;
   }
 

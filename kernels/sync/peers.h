@@ -20,21 +20,27 @@ struct Peer {
 };
 
 // Element `index` of an array that begins `offset` bytes into the launch's argument.
+//
+// This and the next two functions return copies. If a function returns a reference into `launch`,
+// nvcc no longer treats `launch` as constant, and reloads its fields in every inner loop.
 template <class T>
-R4D_FN const T& in_argument(const Launch& launch, u32 offset, u32 index) {
+R4D_FN T in_argument(const Launch& launch, u32 offset, u32 index) {
   return reinterpret_cast<const T*>(reinterpret_cast<const u8*>(&launch) + offset)[index];
 }
 
 template <u32 kWorld>
-R4D_FN const Outbox& outbox_for(const Launch& launch, u32 index) {
+R4D_FN Outbox outbox_for(const Launch& launch, u32 index) {
   static_assert(kWorld <= NEAR_OUTBOXES + 1);
   if constexpr (kWorld != kAnyWorld) return launch.outboxes[index];
   return in_argument<Outbox>(launch, launch.outboxes_at, index);
 }
 
-// Only kernels of the flag protocol get these.
-R4D_FN const PeerScratch& scratch_for(const Launch& launch, u32 index) {
-  return in_argument<PeerScratch>(launch, launch.peer_scratch_at, index);
+// Only kernels of the flag protocol get these. An instance for a fixed rank count runs only if they
+// begin the tail, which saves it a load for each.
+template <u32 kWorld>
+R4D_FN PeerScratch scratch_for(const Launch& launch, u32 index) {
+  const u32 offset = kWorld == kAnyWorld ? launch.peer_scratch_at : offsetof(Launch, tail);
+  return in_argument<PeerScratch>(launch, offset, index);
 }
 
 // This rank's peer index at the peer that has `index` here.

@@ -1,22 +1,26 @@
 // A round is one launch on every rank. This file has the state that carries over from round to
-// round: the call number and the sticky error.
+// round: the call number, which counts rounds and not API calls, and the sticky error.
 //
 // Call headers. Each launch first sends every peer a header: the call's signature (length, kernel,
 // dtype and reduction) and the low bits of the call number. A rank uses nothing from a peer until
 // that peer's header equals its own.
 //
-// Double buffering. All receive buffers exist in two copies, and call n uses copy `n % 2`. Two
+// Double buffering. All receive buffers exist in two copies, and round n uses copy `n % 2`. Two
 // copies are enough, because in every launch every rank waits for every peer's header:
-//   1. A peer next writes to our copy `n % 2` in its call n + 2.
-//   2. By then it has finished call n + 1, so it has received our header for n + 1.
+//   1. A peer next writes to our copy `n % 2` in its round n + 2.
+//   2. By then it has finished round n + 1, so it has received our header for n + 1. If that round
+//      failed instead, the peer's abort flag is set, and it sends nothing more.
 //   3. We sent that header only after our launch n had ended, with all its reads, clears and
 //      discards done.
+// An empty message counts as one pack (`packs_for`), so its round waits for the headers too.
 //
-// Headers need no fence of their own: see `store_after_launches` in platform/cuda.h, and `pdl_wait`
-// in platform/hip.h.
+// Step 3 needs no fence before the header. On NVIDIA it rests on the hardware, and not on PTX's
+// memory model: when a launch has ended, its loads have returned, and its clears and discards have
+// taken effect in this GPU's L2 cache, where the peers' writes land. For AMD and the CPU, see
+// `pdl_wait` in platform/hip.h and platform/cpu.h.
 //
 // Wrapping. Call numbers may wrap. Only the headers hold them, and every launch rewrites those, so
-// no header is ever more than two calls old. Lamport buffers and channel flags hold zero when they
+// no header is ever more than two rounds old. Lamport buffers and channel flags hold zero when they
 // are not in use.
 //
 // Overlap. All this holds only if a rank's launches run one after another. To check that, the first

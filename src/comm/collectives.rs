@@ -11,14 +11,14 @@ use crate::platform::Stream;
 /// One collective on raw addresses. All ranks give the same values, except for the addresses.
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
-    /// An op on an input and an output: `Allreduce`, `ReduceScatter` or `AllGather`.
+    /// An op on an input and a separate output, such as `Allreduce`. A broadcast is not one.
     pub op: Op,
     pub input: u64,
     pub output: u64,
     /// Elements in `input`.
     pub numel: u64,
     pub dtype: Dtype,
-    /// An all-gather ignores it.
+    /// An op that only copies ignores it.
     pub reduce: Reduce,
     /// Forces a kernel, by its name.
     pub kernel: Option<&'a str>,

@@ -165,10 +165,11 @@ pub unsafe fn lend_verdicts(
 /// - `all_kernels`: 1 if the application will pass the answer in an `r4d_call`. Since ABI 3
 /// - `min_abi`: the ABI that introduced the newest keyword given, since unknown ones are ignored
 ///
-/// `*name` is a static string. Without `all_kernels`, and for any op but the barrier, `r4d_` and that
-/// name is a function of this library. If no kernel serves,
-/// `*name` is null, the status is `R4D_UNSUPPORTED`, and `r4d_last_error` says why. This starts the
-/// GPU driver but creates no context; an application that forks asks afterwards.
+/// `*name` is a static string. Without `all_kernels`, `r4d_` and that name is a function of this
+/// library. The exceptions are the barrier and any op added after ABI 2, whose kernels run only through
+/// `r4d_comm_enqueue`. If no kernel serves, `*name` is null, the status is `R4D_UNSUPPORTED`, and
+/// `r4d_last_error` says why. This starts the GPU driver but creates no context; an application that
+/// forks asks afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn r4d_select(
     op: *const c_char,

@@ -88,8 +88,10 @@ impl Group<'_> {
         let registered = is_flag.then_some(registered.unwrap_or(NOTHING_REGISTERED));
         let used = self.describe(&mut launch, A::TAIL_BYTES, registered);
         let used = if self.trims_argument { used } else { size_of::<Launch>() };
-        // The CPU moves tiles in long runs, which only the instances for any rank count do.
-        let may_be_fixed = arguments.is_aligned() && !(limits.is_cpu && is_flag);
+        // Only a flag kernel's instances for any rank count move tiles in long runs, as the CPU
+        // needs, and find their `PeerScratch` behind an op's own arguments.
+        let needs_any_world = is_flag && (limits.is_cpu || A::TAIL_BYTES > 0);
+        let may_be_fixed = arguments.is_aligned() && !needs_any_world;
 
         let (digest, mut first) = (arguments.digest(), 0);
         while first < units.max(1) {

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::op::OPS;
-use super::{Entry, Kernel, Query};
+use super::{Entry, Kernel, Op, Query};
 use crate::abi::{
     MAX_BLOCKS, MAX_RANKS, MAX_THREADS, NORM_ROW_PACKS, PACK_BYTES, SAMPLE_ROW_PACKS,
 };
@@ -50,7 +50,7 @@ impl Case {
             (kernel.code.protocol, kernel.code.shots, self.limits.world.into());
         let dtype = Entry::Kernel(kernel).dtypes().next()?;
         let query = Query { exact: false, numel: None, ..Query::new(world, dtype, 0) };
-        if !kernel.op.shape.contains("rows") {
+        if kernel.op.arrays.is_some() || kernel.op.op == Op::Barrier {
             let bytes =
                 self.bytes.min(plan::bytes_per_launch(protocol, shots, world, self.lamport_bytes));
             let bytes = if kernel.op.arrays.is_some() { bytes } else { 0 };

@@ -79,7 +79,7 @@ impl KernelSpec {
         Self { needs: Abilities { multicast: true, ..self.needs }, ..self }
     }
 
-    /// Only for the kernels in `src/ffi/named_kernels.rs`.
+    /// Only for the released kernels in `src/ffi/named_kernels.rs`. A new kernel leaves it out.
     pub const fn with_own_symbol(self) -> Self {
         Self { listing: Listing::WithSymbol, ..self }
     }

@@ -53,7 +53,8 @@ proptest! {
             let verdicts = explain(*op, &Ok(*query), &Ok(router.model()));
             let explained = verdicts.iter().find(|(_, verdict)| verdict.is_ok());
             prop_assert_eq!(explained.map(|(entry, _)| entry.name()), expected.selected().map(Kernel::name));
-            if let Some(kernel) = expected.best().filter(|_| !query.all_kernels && *op != Op::Barrier) {
+            let has_symbols = op.kernels().any(|kernel| kernel.listing == Listing::WithSymbol);
+            if let Some(kernel) = expected.best().filter(|_| !query.all_kernels && has_symbols) {
                 prop_assert_eq!(kernel.listing, Listing::WithSymbol);
             }
         }

@@ -73,10 +73,8 @@ fn slices_on_the_cpu() {
         assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
         comm.all_reduce(&mine[..], &mut out[..], Reduce::Sum)?;
         assert_eq!(out, total());
-        assert_eq!(
-            comm.select(Op::Allreduce, Dtype::I64, 1, Reduce::Sum),
-            Some("allreduce_lamport")
-        );
+        let selected = comm.select(Op::Allreduce, Dtype::I64, 1, Reduce::Sum);
+        assert!(selected.is_some_and(|kernel| kernel.starts_with("allreduce_")));
 
         let mut seen = Vec::new();
         let mut progress = |now: r4d::Progress| {

@@ -120,6 +120,6 @@ def test_programs_that_look_up_symbols_are_shown_only_kernels_that_have_one(monk
     listed = {row.name.decode() for row in queries._rows(bind("kernels"), _abi.r4d_kernel)}
     everything = {kernel["name"] for kernel in r4d.kernels()}
     assert listed == {name for name in everything if hasattr(library, f"r4d_{name}")} < everything
-    for op in set(OPS) - {"barrier"}:
+    for op in {kernel["op"] for kernel in r4d.kernels() if kernel["name"] in listed}:
         explained = r4d.explain(op, world_size=2, comm=1, all_kernels=0)
         assert {verdict["name"] for verdict in explained} <= listed

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import reference
-from comm_fixture import KERNELS, KIB, MIB, Case, Fixture
+from comm_fixture import KERNELS, KIB, MIB, TABLE, Case, Fixture
 from conftest import CPU_PROCESSES, CPU_THREADS, GPU_PROCESSES, GPU_STREAMS
 
 GROUPS = [
@@ -96,7 +96,9 @@ def test_every_dtype_with_every_reduction(place, world):
 def whole_packs(me):
     fixture = Fixture(me, 2 * MIB)
     for op, dtype, packs in itertools.product(
-        [*REDUCING, "all_gather"], reference.TUNED, [1, 131, 2 * MIB // 16 // me.world - 3]
+        [op for op in KERNELS if op != "broadcast"],
+        reference.TUNED,
+        [1, 131, 2 * MIB // 16 // me.world - 3],
     ):
         if packs > 131 and me.device.name == "cpu" and dtype != "bf16":
             continue
@@ -125,7 +127,7 @@ def every_way_of_sharing(me):
         case = Case(op, "bf16", numel, root=me.world - 1)
         inputs = case.inputs(numel, me.world)
         for kernel, shared, in_place in itertools.product(KERNELS[op], sharing, [False, True]):
-            if "lamport" in kernel and any(shared):
+            if TABLE[kernel]["family"] == "lamport" and any(shared):
                 continue
             fixture.check(case, kernel, inputs, (8 * me.rank, 0), in_place, shared)
         # One rank's arrays are ordinary, and another works in place.

@@ -13,9 +13,9 @@ from kernel_builds import SPECS
 from setup_fixture import held, outcome, resident_bytes
 
 
-def try_every_row(fixture):
-    for op, rows in KERNELS.items():
-        for kernel in rows:
+def try_every_kernel(fixture):
+    for op, names in KERNELS.items():
+        for kernel in names:
             fixture.check(Case(op, "bf16", 3001), kernel, shared=(True, True))
     fixture.close()
 
@@ -27,7 +27,7 @@ def by_name(me, name):
             me.rank, me.world, f" {me.device.name.upper()} ", rendezvous=name, exact=False
         )
         assert (comm.rank, comm.world_size, comm.device) == (me.rank, me.world, me.device.name)
-        try_every_row(Fixture(me, comm=comm))
+        try_every_kernel(Fixture(me, comm=comm))
 
 
 def test_a_rendezvous_name_is_any_text_and_can_be_used_again(every_place):
@@ -63,10 +63,10 @@ def on_buffers(me):
         me.barrier()
         me.device.write(buffers[me.rank] + size // 2, bytes(size // 2))
         me.barrier()
-        for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
+        for op, names in KERNELS.items():
             kernel = next(
                 name
-                for name in KERNELS[op]
+                for name in names
                 if SPECS[name]["zero_copy"] not in ("Never", "InputUnlessInPlace")
             )
             fixture.check(Case(op, "fp32", 20_000), kernel, **options)
@@ -74,7 +74,7 @@ def on_buffers(me):
 
     assert scratch_after(shared=(True, True)) == {0}
     assert scratch_after() != {0}
-    try_every_row(fixture)
+    try_every_kernel(fixture)
     with pytest.raises(r4d.InvalidArgument, match="not zeroed"):
         adopt(buffers)
     me.barrier()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import r4d
-from comm_fixture import KERNELS, MULTIMEM, connect
+from comm_fixture import KERNELS, MULTIMEM, TABLE, connect
 
 
 class Foreign:
@@ -126,8 +126,8 @@ def answers(me):
 def test_select_answers_alike_on_all_ranks(place):
     first, *others = place.run(answers, 3)
     assert others == [first, first]
-    assert all("lamport" in name for name in first[0:6:2])
-    assert not any("lamport" in (name or "") for name in first[1::2])
+    assert all(TABLE[name]["family"] == "lamport" for name in first[0:6:2])
+    assert all(TABLE[name]["family"] != "lamport" for name in first[1::2] if name)
 
 
 @pytest.mark.parametrize(

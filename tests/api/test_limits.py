@@ -14,11 +14,7 @@ from comm_fixture import KERNELS, KIB, MIB, Case, Fixture, connect
 from guarded import POISON
 from r4d.testing.bare_buffers import BareBuffers
 
-PAIRS = [
-    (op, row)
-    for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast")
-    for row in KERNELS[op]
-]
+PAIRS = [(op, kernel) for op in KERNELS for kernel in KERNELS[op]]
 
 
 def awkward_lengths(me):
@@ -26,13 +22,13 @@ def awkward_lengths(me):
     fixture = Fixture(me, 512 * KIB, max_bytes=64 * KIB)
     pool = reference.random_inputs(1, me.world, "bf16", 256 * KIB)
 
-    def check(op, row, numel):
+    def check(op, kernel, numel):
         size, first = (
             2 * numel * (me.world if op == "reduce_scatter" else 1),
             8 * (fixture.seed % 999),
         )
         inputs = [raw[first : first + size] for raw in pool]
-        fixture.check(Case(op, "bf16", numel), row, inputs, shared=[fixture.seed % 3 == 0] * 2)
+        fixture.check(Case(op, "bf16", numel), kernel, inputs, shared=[fixture.seed % 3 == 0] * 2)
 
     for numel, pair in zip(range(0, 4097, 1 if on_cpu else 7), itertools.cycle(PAIRS)):
         check(*pair, numel)
@@ -50,11 +46,11 @@ def order_of_addition(me):
     fixture = Fixture(me)
     for values in itertools.permutations([1e8, 1, -1e8]):
         expected = np.float32(values[0]) + np.float32(values[1]) + np.float32(values[2])
-        for (op, row), numel in itertools.product(PAIRS, (1, 20_001)):
-            if op in ("allreduce", "reduce_scatter") and "multimem" not in row:
+        for (op, kernel), numel in itertools.product(PAIRS, (1, 20_001)):
+            if op in ("allreduce", "reduce_scatter") and "multimem" not in kernel:
                 count = numel * (3 if op == "reduce_scatter" else 1)
                 inputs = [np.full(count, value, np.float32).tobytes() for value in values]
-                fixture.check(Case(op, "fp32", numel), row, inputs)
+                fixture.check(Case(op, "fp32", numel), kernel, inputs)
                 assert set(np.frombuffer(fixture.target.get(), np.float32)) == {expected}
     fixture.close()
 
@@ -65,13 +61,13 @@ def test_every_exact_kernel_adds_in_rank_order_at_any_length(place):
 
 def replays(me):
     fixture = Fixture(me, 16 * KIB)
-    for op, row in PAIRS:
+    for op, kernel in PAIRS:
         case = Case(op, "fp32", 301)
-        replay = me.device.capture(fixture.prepare(case, row)[0])
+        replay = me.device.capture(fixture.prepare(case, kernel)[0])
         me.barrier()
         # The CPU has no graphs to freeze anything in.
         for step in range(4 if me.device.name == "cpu" else 100):
-            _, verify = fixture.prepare(case, row)
+            _, verify = fixture.prepare(case, kernel)
             replay()
             verify()
             if step % 3 == 0:
@@ -99,10 +95,10 @@ def accepted_at_its_limits(me):
             numel = max(edge // reference.size(dtype) + step, 0)
             out_numel = {"allreduce": numel, "reduce_scatter": numel // 3}.get(op, numel * 3)
             x, y = r4d.Array.at(2**44, numel, dtype, -1), r4d.Array.at(2**45, out_numel, dtype, -1)
-            row = comm.select(op, dtype=dtype, numel=numel)
-            verdicts.add(bool(row))
-            with pytest.raises((r4d.Aborted, r4d.PeerFailed) if row else r4d.InvalidArgument):
-                method(x, y, kernel=row)
+            kernel = comm.select(op, dtype=dtype, numel=numel)
+            verdicts.add(bool(kernel))
+            with pytest.raises((r4d.Aborted, r4d.PeerFailed) if kernel else r4d.InvalidArgument):
+                method(x, y, kernel=kernel)
     assert verdicts == {False, True}
 
 
@@ -132,35 +128,37 @@ def long_array(me):
     return start
 
 
-def past_32_bits(me, rows):
+def past_32_bits(me, kernels):
     array, stream = long_array(me), me.device.stream
-    bare = BareBuffers(me, LONG) if "bare" in rows else None
+    bare = BareBuffers(me, LONG) if "bare" in kernels else None
     with connect(me, exact=False) as comm:
         x = r4d.Array.at(array, LONG // 4, "fp32", comm.allocate(1).device)
-        for seed, row in enumerate(rows):
+        for seed, kernel in enumerate(kernels):
             inputs = [reference.random_inputs(at + seed, 2, "fp32", WINDOW // 4) for at in WINDOWS]
             for at, window in zip(WINDOWS, inputs, strict=True):
                 me.device.write(array + at, window[me.rank])
             me.device.write(array + LONG, b"guard")
             me.barrier()
-            if row == "bare":
+            if kernel == "bare":
                 bare.all_reduce(array, array, LONG // 4, reference.code("fp32"))
-            elif row == "broadcast_chunked":
+            elif kernel == "broadcast_chunked":
                 comm.broadcast(x, max_chunk_bytes=LONG, stream=stream)
             else:
-                comm.all_reduce(x, x, kernel=row, stream=stream)
+                comm.all_reduce(x, x, kernel=kernel, stream=stream)
             for at, window in zip(WINDOWS, inputs, strict=True):
-                expected = window[0] if "broadcast" in row else reference.reduce(window, "fp32")
-                reference.assert_same(me.device.read(array + at, WINDOW), expected, f"{row}, {at}")
+                expected = window[0] if "broadcast" in kernel else reference.reduce(window, "fp32")
+                reference.assert_same(
+                    me.device.read(array + at, WINDOW), expected, f"{kernel}, {at}"
+                )
             assert me.device.read(array + LONG, 5) == b"guard"
         me.barrier()
 
 
 def test_a_message_of_4_gib_and_16_bytes(place):
-    rows = ["allreduce_twoshot"]
+    kernels = ["allreduce_twoshot"]
     if place.on_gpu:
-        rows += ["allreduce_flag", "broadcast_chunked", "bare"]
-    place.run(past_32_bits, 2, rows)
+        kernels += ["allreduce_flag", "broadcast_chunked", "bare"]
+    place.run(past_32_bits, 2, kernels)
 
 
 def lengths_that_differ_by_4_gib(me):

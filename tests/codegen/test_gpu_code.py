@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import r4d
+from kernel_builds import SPECS
 
 NVCC = os.environ.get("NVCC") or shutil.which("nvcc") or "nvcc"
 TOOLS = {**os.environ, "PATH": f"{Path(NVCC).parent}:{os.environ['PATH']}"}
@@ -65,6 +66,29 @@ def test_peers_are_reached_at_system_scope_in_16_byte_accesses():
     for name, code in hopper_code().items():
         assert "LDG.E.128.STRONG.SYS" in code, name
         assert "STG.E.128.STRONG.SYS" in code, name
+
+
+def innermost_loops(code):
+    """The instructions of each loop that has no other loop inside it."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4})\*/ +([^;]*);", code)]
+    jumps = ((re.search(r"BRA.* 0x(\w+)", text), end) for end, text in lines)
+    loops = [(int(to[1], 16), end) for to, end in jumps if to and int(to[1], 16) < end]
+    for start, end in loops:
+        if not any(start <= a and b < end for a, b in loops):
+            yield [text for at, text in lines if start <= at <= end]
+
+
+def test_flag_kernels_do_not_reload_their_argument_for_every_pack():
+    """A loop may read the dtype from the argument. With every field reloaded, it has over ten."""
+    flag_kernels = [name for name, spec in SPECS.items() if spec["protocol"] == "Flag"]
+    checked = 0
+    for name, code in hopper_code().items():
+        if re.sub(r"_w\d$", "", name) in flag_kernels:
+            for loop in innermost_loops(code):
+                if any("LDG.E.128" in text for text in loop):
+                    checked += 1
+                    assert sum("LDC" in text for text in loop) <= 4, name
+    assert checked > 12
 
 
 def test_the_library_takes_at_most_25_mib():

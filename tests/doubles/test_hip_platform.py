@@ -14,6 +14,7 @@ import bare_fixture
 import comm_fixture
 import r4d
 from comm_fixture import KIB, MIB, Case
+from kernel_builds import SPECS
 from programs import finish, output
 from r4d.testing.device import cuda, cuda_make
 from r4d.testing.ranks import run_ranks
@@ -73,18 +74,19 @@ def test_the_bare_entries(run, world, threads):
 
 def communicator_path(me):
     fixture = comm_fixture.Fixture(me, 256 * KIB)
-    for op in "allreduce", "reduce_scatter", "all_gather", "broadcast":
+    for op in comm_fixture.KERNELS:
         case = Case(op, "bf16", 3001)
-        rows = [row for row in r4d.kernels() if row["op"] == op and row["family"] != "oneshot"]
-        for kernel in [row["name"] for row in rows]:
-            if "multimem" in kernel:
+        for kernel in [name for name, spec in SPECS.items() if spec["op"] == op]:
+            if SPECS[kernel]["is_bare_only"]:
+                continue
+            if kernel in comm_fixture.MULTIMEM:
                 with pytest.raises(r4d.Unsupported, match="no AMD form"):
                     fixture.check(case, kernel)
             else:
                 fixture.check(case, kernel)
                 fixture.check(case, kernel, shared=(True, True))
-    rows = {row["name"]: row for row in fixture.comm.explain("allreduce", exact=0)}
-    assert "no AMD form" in rows["allreduce_multimem"]["reason"]
+    reasons = {v["name"]: v["reason"] for v in fixture.comm.explain("allreduce", exact=0)}
+    assert "no AMD form" in reasons["allreduce_multimem"]
     link = fixture.comm.link
     fixture.close()
     del fixture

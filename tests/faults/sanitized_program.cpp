@@ -3,7 +3,6 @@
 // The workspaces and arrays are heap blocks of the exact size, so AddressSanitizer sees any stray
 // access, and every rank has them at one address, so ThreadSanitizer sees races between ranks.
 // With an argument it makes a mistake that the sanitizer must report.
-#include <dlfcn.h>
 #include <pthread.h>
 #include <r4d.h>
 
@@ -20,8 +19,6 @@
 #define OK(call) CHECK((call) == R4D_OK)
 
 using Bytes = std::vector<uint8_t>;
-using Reducing = decltype(r4d_comm_all_reduce);
-using Gathering = decltype(r4d_comm_all_gather);
 
 constexpr uint64_t kMaxBytes = 8 << 10;
 constexpr size_t kWidths[] = {2, 2, 4, 8, 1, 1, 4, 4, 8, 8};
@@ -73,23 +70,21 @@ struct Rank {
   }
 };
 
-template <class Function>
-std::vector<Function*> rows_of(const std::string& op, bool with_multimem) {
-  const r4d_kernel* const* rows;
+std::vector<const char*> kernels_of(const std::string& op, bool with_multimem) {
+  const r4d_kernel* const* kernels;
   uint64_t count;
-  OK(r4d_kernels(&rows, &count));
-  std::vector<Function*> functions;
+  OK(r4d_all_kernels(&kernels, &count));
+  std::vector<const char*> names;
   for (uint64_t i = 0; i < count; ++i) {
-    const std::string name = rows[i]->name;
-    if (name.find(op) != 0 || rows[i]->op != op) continue;
-    if (!with_multimem && name.find("multimem") != name.npos) continue;
-    functions.push_back(reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, ("r4d_" + name).c_str())));
+    const std::string family = kernels[i]->family;
+    if (kernels[i]->op == op && family != "oneshot" && (with_multimem || family != "multimem"))
+      names.push_back(kernels[i]->name);
   }
-  CHECK(functions.size() >= 2);
-  return functions;
+  CHECK(names.size() >= 2);
+  return names;
 }
 
-// Other tests have the arithmetic. Here all rows must agree, and a sum of bytes must be right.
+// Other tests have the arithmetic. Here all kernels must agree, and a sum of bytes must be right.
 void reduce(Rank& me, int dtype, int op, size_t shard) {
   const size_t numel = shard * me.world, bytes = shard * kWidths[dtype];
   const bool is_tuned = dtype <= R4D_DTYPE_FP32 && op == R4D_REDUCE_SUM;
@@ -103,11 +98,12 @@ void reduce(Rank& me, int dtype, int op, size_t shard) {
   for (const bool scatters : {false, true}) {
     const auto first = whole.begin() + scatters * me.rank * bytes;
     const Bytes expected(first, scatters ? first + bytes : whole.end());
-    for (Reducing* row : rows_of<Reducing>(scatters ? "reduce_scatter" : "allreduce", is_tuned)) {
+    for (const char* kernel : kernels_of(scatters ? "reduce_scatter" : "allreduce", is_tuned)) {
       Bytes out(expected.size(), 0xfe);
-      me.with_arrays(mine, out, me.common() % 4 == 0, [&] {
-        return row(me.comm, mine.data(), out.data(), numel, dtype, op, nullptr);
-      });
+      const int number = scatters ? R4D_OP_REDUCE_SCATTER : R4D_OP_ALLREDUCE;
+      const r4d_call call{sizeof call, number, kernel, mine.data(), out.data(), numel, dtype, op};
+      me.with_arrays(mine, out, me.common() % 4 == 0,
+                     [&] { return r4d_comm_enqueue(me.comm, &call); });
       CHECK(out == expected);
     }
   }
@@ -117,11 +113,12 @@ void move(Rank& me, size_t bytes, bool shared) {
   std::vector<Bytes> inputs = me.inputs(bytes);
   Bytes &mine = inputs[me.rank], joined;
   for (const Bytes& input : inputs) joined.insert(joined.end(), input.begin(), input.end());
-  for (Gathering* row : rows_of<Gathering>("all_gather", true)) {
+  for (const char* kernel : kernels_of("all_gather", true)) {
     Bytes out(joined.size() - (mistake == "short" && bytes > 0), 0xfe);
     void* target = mistake == "same" ? me.exchange(out.data())[0] : out.data();
-    me.with_arrays(mine, out, shared,
-                   [&] { return row(me.comm, mine.data(), target, bytes, R4D_DTYPE_U8, nullptr); });
+    const r4d_call call{sizeof call, R4D_OP_ALL_GATHER, kernel, mine.data(), target,
+                        bytes,       R4D_DTYPE_U8};
+    me.with_arrays(mine, out, shared, [&] { return r4d_comm_enqueue(me.comm, &call); });
     CHECK(out == joined);
   }
   const int root = me.common() % me.world;

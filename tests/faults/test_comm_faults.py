@@ -22,16 +22,16 @@ def assert_fails(fixture, call, kind, words=None):
     return raised.value
 
 
-def every_row():
-    """For each row of the four collectives, a case, and the kernel that is the first to wait."""
-    for op in ("allreduce", "reduce_scatter", "all_gather", "broadcast"):
-        for row in KERNELS[op]:
-            yield Case(op, "bf16", 3000), row, "barrier_lamport" if op == "broadcast" else row
+def every_kernel():
+    """For each kernel on plain arrays: a case, its name, and the kernel that is the first to wait."""
+    for op in KERNELS:
+        for name in KERNELS[op]:
+            yield Case(op, "bf16", 3000), name, "barrier_lamport" if op == "broadcast" else name
 
 
 def missing_rank(me):
-    for op, rows in KERNELS.items():
-        for kernel in rows:
+    for op, names in KERNELS.items():
+        for kernel in names:
             fixture = Fixture(me, 256 * KIB, timeout=0.5, max_bytes=256 * KIB)
             case = Case(op, "bf16", 9000, root=2)
             fixture.check(case, kernel, shared=(True, True))
@@ -56,13 +56,13 @@ def test_a_missing_rank_on_every_kernel(place):
 def queued_behind_a_failure(me):
     """Each new group also shows that the last one's failure has left the process sound."""
     numbers, deadline = set(), 0.5 if me.device.name == "cpu" else 1
-    for earlier, (case, row, kernel) in enumerate(every_row()):
+    for earlier, (case, name, kernel) in enumerate(every_kernel()):
         me.barrier()
         fixture = Fixture(me, 32 * KIB, timeout=20 if me.rank else deadline, max_bytes=64 * KIB)
         for _ in range(earlier):
             fixture.check(Case("allreduce", "bf16", 10))
-        call, _ = fixture.prepare(case, row)
-        # If each call waited in turn, a row would take minutes.
+        call, _ = fixture.prepare(case, name)
+        # If each call waited in turn, this would take minutes.
         replay = me.device.capture(lambda call=call: [call() for _ in range(300)])
         me.barrier()
         if me.rank == 0:
@@ -82,9 +82,9 @@ def test_calls_queued_behind_a_failure_do_not_wait_and_the_error_names_the_call(
 
 def two_streams(me):
     streams = TwoStreams(me)
-    for case, row, _ in every_row():
+    for case, name, _ in every_kernel():
         fixture = Fixture(me, 32 * KIB, max_bytes=64 * KIB)
-        call, _ = fixture.prepare(case, row)
+        call, _ = fixture.prepare(case, name)
         streams.overlap(call, fixture.comm.check, in_graphs=True)
         fixture.close()
 
@@ -94,10 +94,10 @@ def test_two_streams_that_replay_or_two_threads_that_call_at_once(place):
 
 
 def another_length(me):
-    for case, row, _ in every_row():
+    for case, name, _ in every_kernel():
         fixture = Fixture(me, 32 * KIB, max_bytes=64 * KIB)
         case.numel -= me.rank == 2
-        call, _ = fixture.prepare(case, row, shared=(True, True))
+        call, _ = fixture.prepare(case, name, shared=(True, True))
         assert_fails(fixture, call, r4d.Mismatch)
         assert case.op == "broadcast" or set(fixture.target.get()) == set(POISON)
         fixture.close()
@@ -152,9 +152,9 @@ def test_abort_from_another_thread_and_a_new_group_afterwards(place):
 
 
 def abort_on_every_kernel(me):
-    for case, row, _ in every_row():
+    for case, name, _ in every_kernel():
         fixture = Fixture(me, 32 * KIB, timeout=30, max_bytes=64 * KIB)
-        call, _ = fixture.prepare(case, row, shared=(True, True))
+        call, _ = fixture.prepare(case, name, shared=(True, True))
         me.barrier()
         if me.rank == 0:
             start, aborter = time.monotonic(), threading.Timer(0.02, fixture.comm.abort)

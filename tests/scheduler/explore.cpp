@@ -83,8 +83,9 @@ class Schedule {
       launch.control = inboxes_[launch.rank].control;
       launch.scratch = inboxes_[launch.rank].scratch;
       launch.local_state = local_states_[launch.rank];
-      // The peers' arrays may lie anywhere behind the op's own arguments.
-      launch.peer_scratch_at = offsetof(Launch, tail) + sizeof(SamplerArguments);
+      // Only flag kernels read these, and only Lamport kernels have arguments of their own.
+      const bool is_flag = launch.channels && launch.tile_packs;
+      launch.peer_scratch_at = offsetof(Launch, tail) + (is_flag ? 0 : sizeof(SamplerArguments));
       launch.outboxes_at = offsetof(Launch, outboxes);
       static_assert(kMostRanks <= NEAR_OUTBOXES + 1);
       for (u32 index = 0; index + 1 < world_; ++index) {

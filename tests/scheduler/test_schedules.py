@@ -29,9 +29,9 @@ BUGS = {
         ["allreduce_flag"],
         "sync/flag.h",
         {
-            "u32 steps_ = 0;": """
+            "u32 barriers_ = 0;": """
                 u32* uses_ = reinterpret_cast<u32*>(launch().counters) + 2 * MAX_BLOCKS + channel_;
-                u32 parity_ = load_local(uses_) % 2, steps_ = 0;""",
+                u32 parity_ = load_local(uses_) % 2, barriers_ = 0;""",
             "R4D_FN ~Flags() {": "~Flags() { if (thread() == 0) store_local(uses_, parity_ + 1);",
             "round_.parity() * launch().scratch_bytes": "parity_ * launch().scratch_bytes",
         },
@@ -64,7 +64,7 @@ BUGS = {
     "half a pack is taken as proof of the other": (
         ["all_gather_lamport"],
         "sync/lamport.h",
-        {"is_plain &= !has_reserved(got[k]);": "is_plain &= !is_reserved(got[k], 0);"},
+        {"is_plain &= !has_escaped(got[k]);": "is_plain &= !is_escaped(got[k], 0);"},
     ),
     "a reader misses that its peer gave up": (
         ["all_gather_direct"],

@@ -23,7 +23,7 @@ import r4d
 from comm_fixture import KERNELS, KIB, MIB, Case, Fixture
 from r4d.testing.ranks import Rank, run_ranks
 
-OPS = ["allreduce", "reduce_scatter", "all_gather", "broadcast"]
+OPS = list(KERNELS)
 # Seconds for any step that should not wait at all.
 PATIENCE = 60
 

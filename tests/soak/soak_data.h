@@ -5,7 +5,8 @@
 
 using Word = uint32_t;
 // The norm's output here is its new residual, which is the plain sum. The sampler's `root` + 1 rows
-// are greedy, and its output is their ids, q, tokens and errors.
+// are greedy, and its output is their ids, q, tokens and errors. The ops that sum come before
+// `kAllGather`, and the others from there on.
 enum Op { kAllreduce, kNorm, kCompressed, kReduceScatter, kAllGather, kBroadcast, kSample };
 
 // One call. Lengths are in words, and a guard word follows the output.
@@ -70,8 +71,8 @@ __device__ inline Word sum(const Job& job, Word salt, int first, int end, Word i
   for (int rank = first; rank < end; ++rank) {
     const Word bits = mix(salt + rank, i);
     // Now and then, the 8 bytes that the Lamport protocol must escape.
-    const bool is_reserved = mix(salt - rank, i / 2) % 256 == 0;
-    whole += is_reserved ? (i % 2 ? 0xfff67f9d : 0xffb57fa3) : bits;
+    const bool is_escaped = mix(salt - rank, i / 2) % 256 == 0;
+    whole += is_escaped ? (i % 2 ? 0xfff67f9d : 0xffb57fa3) : bits;
     low += job.dtype == R4D_DTYPE_FP32 ? int(bits >> 12) - (1 << 19) : int(bits % 32) - 16;
     high += int(bits >> 27) - 16;
   }

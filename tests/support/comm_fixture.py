@@ -8,6 +8,7 @@ import numpy as np
 import r4d
 import reference
 from guarded import Guarded
+from kernel_builds import SPECS
 
 KIB, MIB = 1 << 10, 1 << 20
 TABLE = {kernel["name"]: kernel for kernel in r4d.kernels()}
@@ -17,7 +18,7 @@ INEXACT = [name for name, kernel in TABLE.items() if "exact=0" in kernel["constr
 KERNELS = {}
 for _name, _kernel in TABLE.items():
     _can_run = _name not in MULTIMEM or os.environ.get("R4D_PLATFORM") != "hip"
-    if _can_run and _kernel["family"] != "oneshot" and _kernel["shape"].startswith("[n]"):
+    if _can_run and _kernel["family"] != "oneshot" and SPECS[_name]["input"]:
         KERNELS.setdefault(_kernel["op"], []).append(_name)
 
 

@@ -107,7 +107,8 @@ fn lamport(limits: &Limits, packs: u64) -> Plan {
 }
 
 /// The CPU has one thread, and so one channel. There, even the divisions in `tiled` would show in
-/// the time. A scratch buffer has at least 512 bytes, since shorter messages use the Lamport protocol.
+/// the time. A step needs 512 bytes of scratch. A communicator has at least 4096, and the bare API
+/// runs a flag kernel only for a message of over 512 bytes that fits its scratch.
 fn on_cpu(limits: &Limits, work: &Work, packs: u64) -> Plan {
     let step = (limits.scratch_bytes / PACK_BYTES / 2).min(CPU_STEP_PACKS);
     match (work.protocol, work.shots) {
