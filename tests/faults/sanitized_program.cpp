@@ -101,7 +101,8 @@ void reduce(Rank& me, int dtype, int op, size_t shard) {
     for (const char* kernel : kernels_of(scatters ? "reduce_scatter" : "allreduce", is_tuned)) {
       Bytes out(expected.size(), 0xfe);
       const int number = scatters ? R4D_OP_REDUCE_SCATTER : R4D_OP_ALLREDUCE;
-      const r4d_call call{sizeof call, number, kernel, mine.data(), out.data(), numel, dtype, op};
+      const r4d_call call{sizeof call, number, kernel, mine.data(), out.data(), numel,
+                          dtype,       op,     0,      nullptr,     nullptr};
       me.with_arrays(mine, out, me.common() % 4 == 0,
                      [&] { return r4d_comm_enqueue(me.comm, &call); });
       CHECK(out == expected);
@@ -117,7 +118,8 @@ void move(Rank& me, size_t bytes, bool shared) {
     Bytes out(joined.size() - (mistake == "short" && bytes > 0), 0xfe);
     void* target = mistake == "same" ? me.exchange(out.data())[0] : out.data();
     const r4d_call call{sizeof call, R4D_OP_ALL_GATHER, kernel, mine.data(), target,
-                        bytes,       R4D_DTYPE_U8};
+                        bytes,       R4D_DTYPE_U8,      0,      0,           nullptr,
+                        nullptr};
     me.with_arrays(mine, out, shared, [&] { return r4d_comm_enqueue(me.comm, &call); });
     CHECK(out == joined);
   }
