@@ -18,8 +18,8 @@ def _run(me: Rank) -> list[float]:
     with r4d.Communicator(me.rank, me.world, "cpu", exchange=me.exchange) as comm:
         call = _abi.r4d_call(sizeof(_abi.r4d_call), _abi.OP_ALLREDUCE, numel=_NUMEL)
         keywords = (_abi.r4d_keyword * 2)(
-            (sizeof(_abi.r4d_keyword), b"numel", None, _NUMEL),
-            (sizeof(_abi.r4d_keyword), b"all_kernels", None, 1),
+            _abi.r4d_keyword(sizeof(_abi.r4d_keyword), b"numel", None, _NUMEL),
+            _abi.r4d_keyword(sizeof(_abi.r4d_keyword), b"all_kernels", None, 1),
         )
         op, answers = ctypes.create_string_buffer(b"allreduce"), (c_char_p(), c_char_p())
         questions = {

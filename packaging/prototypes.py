@@ -45,7 +45,7 @@ class Translator:
             node, depth = node.type, depth + 1
         if isinstance(node, c_ast.FuncDecl):
             return f"CFUNCTYPE({', '.join(self.signature(node, is_field=True))})"
-        name = getattr(node.type, "name", None) or node.type.names[-1]
+        name: str = getattr(node.type, "name", None) or node.type.names[-1]
         if depth == 0:
             return self.names[name]
         if depth == 1 and name == "char":

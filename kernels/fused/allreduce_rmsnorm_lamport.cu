@@ -12,6 +12,7 @@ R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
   const u32 rows = call.rows, packs = u32(call.cols) / 8;
   const auto input = [&](u32 i) { return RowArray<kWorld>::load(call.inp, i); };
 
+  if (kWorld == kAnyWorld) reload_fields_of(launch);
   pdl_wait();
   // This load and the round's are in flight together: one memory latency before the first send.
   Pack mine = thread() < packs ? input(block() * packs + thread()) : Pack{};

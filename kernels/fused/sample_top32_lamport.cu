@@ -86,6 +86,7 @@ R4D_FN void sample_top32_lamport(const Launch& launch) {
   const u32 rows = call.rows, width = call.shard_size;
   const u32 tiles = launch.channels, chunks = (width + CANDIDATES - 1) / CANDIDATES;
 
+  reload_fields_of(launch);
   pdl_wait();
   Round<kAnyWorld> round(launch);
   round.check_start();

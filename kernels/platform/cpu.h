@@ -44,6 +44,8 @@ R4D_FN u32 shuffle_xor(u32 value, u32) { return value; }
 R4D_FN void pdl_wait() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 R4D_FN void pdl_trigger() {}
 
+R4D_FN void reload_fields_of(const Launch&) {}
+
 template <class T>
 R4D_FN T load_local(const T* from) {
   T value;

@@ -46,6 +46,10 @@ R4D_FN void pdl_trigger() {
 #endif
 }
 
+// Makes the compiler load each field of the argument where it is used. Otherwise nvcc loads the
+// fields once, ahead of the loops, which is faster until it has to spill registers for them.
+R4D_FN void reload_fields_of(const Launch& launch) { asm volatile("" ::"l"(&launch)); }
+
 // Memory that only this rank touches, or whose value at the start of the launch will do.
 template <class T>
 R4D_FN T load_local(const T* from) {

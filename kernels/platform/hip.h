@@ -86,6 +86,8 @@ R4D_FN bool any_in_block(bool mine) {
 R4D_FN void pdl_wait() {}
 R4D_FN void pdl_trigger() {}
 
+R4D_FN void reload_fields_of(const Launch&) {}
+
 // Without the address space, an access would also have to allow for shared memory and scratch.
 template <class T>
 R4D_FN auto global(T* pointer) {

@@ -58,8 +58,8 @@ def bind(name: str) -> Callable[..., None]:
     formats = {INT: "q", ctypes.c_double: "d"}
     if not formats.keys() >= set(argtypes):
         return call
-    # The bare launches take only numbers. One `pack` checks them all, and ctypes converts an int to a
-    # pointer sooner than to any integer type.
+    # The bare launches take only numbers. One `pack` checks them all, and ctypes converts an int
+    # to a pointer sooner than to any integer type.
     check = packing.Struct("".join(formats[kind] for kind in argtypes)).pack
     quick = library[f"r4d_{name}"]
     quick.argtypes = [REF if kind is INT else kind for kind in argtypes]

@@ -258,7 +258,7 @@ class Communicator(Norms, Sampler):
         Call(self._resources, stream).run(_abi.OP_BARRIER, kernel)
 
     def select(self, op: str, **geometry: Any) -> str | None:
-        """Like `r4d.select`, for this group, and the same on all ranks. `numel` counts the input."""
+        """Like `r4d.select`, for this group, and alike on all ranks. `numel` counts the input."""
         return queries.ask(functools.partial(c.select, self._handle), op, geometry)
 
     def explain(self, op: str, **geometry: Any) -> list[queries.Verdict]:

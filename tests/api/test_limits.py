@@ -32,7 +32,7 @@ def awkward_lengths(me):
 
     for numel, pair in zip(range(0, 4097, 1 if on_cpu else 7), itertools.cycle(PAIRS)):
         check(*pair, numel)
-    # Packs, warps, blocks, tiles, Lamport buffers, steps and chunks are all powers of two in this group.
+    # In this group, packs, warps, blocks, tiles, buffers, steps and chunks are all powers of two.
     for pair, power, step in itertools.product(PAIRS, range(3, 17), (-1, 0, 1)):
         check(*pair, 2**power + step)
     fixture.close()

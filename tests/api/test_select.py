@@ -1,6 +1,5 @@
 """`select` and its relatives."""
 
-import ctypes
 import subprocess
 import sys
 

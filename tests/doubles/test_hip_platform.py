@@ -127,7 +127,7 @@ def test_the_threads_device_is_left_as_it_was(run):
 
 
 def host_memory(me):
-    """Whether zero copy is offered, for the application's ordinary memory and for its uncached memory."""
+    """Whether zero copy is offered, for the application's ordinary and uncached memory."""
     fixture, offered = comm_fixture.Fixture(me, 64 * KIB), []
     for flags in 0, UNCACHED:
         address = cuda_make("hipExtMallocWithFlags", MIB, flags)

@@ -23,7 +23,7 @@ def assert_fails(fixture, call, kind, words=None):
 
 
 def every_kernel():
-    """For each kernel on plain arrays: a case, its name, and the kernel that is the first to wait."""
+    """For each kernel on plain arrays: a case, its name, and the kernel that waits first."""
     for op in KERNELS:
         for name in KERNELS[op]:
             yield Case(op, "bf16", 3000), name, "barrier_lamport" if op == "broadcast" else name

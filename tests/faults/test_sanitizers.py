@@ -1,4 +1,4 @@
-"""The CPU kernels and the C and C++ applications, under AddressSanitizer, UBSan and ThreadSanitizer.
+"""The CPU kernels and the C and C++ programs, under AddressSanitizer, UBSan and ThreadSanitizer.
 
 The Rust code is linked as `make library` compiled it, to kernels that are compiled anew. So it is
 not instrumented, though AddressSanitizer does see its allocations, leaks and copies.

@@ -1,4 +1,4 @@
-"""A PyTorch application on the bare API: a process for each rank, with handles swapped over gloo."""
+"""A PyTorch application on the bare API: one process per rank, with handles swapped over gloo."""
 
 import pytest
 

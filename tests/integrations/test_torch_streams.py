@@ -131,7 +131,8 @@ def collected_during_a_capture(me):
         with torch.cuda.graph(graph):
             garbage.append(garbage)
             del garbage
-            gc.collect()
+            # A tensor hides its memory's owner from the collector, so that takes a second pass.
+            gc.collect(), gc.collect()
             y = comm.all_reduce(x)
         graph.replay()
         assert same_bits(y, exact_sum(everyones))
@@ -143,6 +144,7 @@ def collected_during_a_capture(me):
         gate = Gate(torch.cuda.current_stream().cuda_stream)
         y.copy_(buffer)
         del buffer
+        gc.collect()
         comm.allocate(16)
         assert not gate.is_open
         gate.open()

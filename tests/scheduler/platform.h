@@ -31,6 +31,7 @@ u32 shuffle_xor(u32 value, u32 mask);
 
 inline void pdl_wait() {}
 inline void pdl_trigger() {}
+inline void reload_fields_of(const Launch&) {}
 
 // Every access comes down to these two, which take 8 bytes at a time.
 void load_bytes(const void* from, void* value, u32 size, u32 alignment);

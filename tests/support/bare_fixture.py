@@ -1,4 +1,4 @@
-"""An application of the bare API with guarded arrays, which checks each call against the reference."""
+"""Uses the bare API on guarded arrays, and checks each call against the reference."""
 
 import reference
 from guarded import Guarded

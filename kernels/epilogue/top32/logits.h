@@ -62,7 +62,10 @@ R4D_FN float dot(const void* left, const void* right, u32 bytes) {
 class Logits {
  public:
   R4D_FN Logits(const Launch& launch, u32 row)
-      : call_(launch.tail.sampler.call), markov_(launch.tail.sampler.markov), row_(row) {
+      : call_(launch.tail.sampler.call),
+        markov_(launch.tail.sampler.markov),
+        dtype_(launch.dtype),
+        logits_(row_of(call_.logits, row, call_.logits_stride, dtype_ == Dtype::Fp32 ? 4 : 2)) {
     if (!call_.markov) return;
     const u64 token = integer(markov_.previous, u64{row} * markov_.previous_stride,
                               Dtype(markov_.previous_dtype));
@@ -83,12 +86,9 @@ class Logits {
   static R4D_FN float rounded(float x) { return Bf16::widen(Bf16::narrow({x, 0})).low; }
 
   R4D_FN float biased(u32 i) const {
-    const Dtype dtype = Dtype(call_.dtype);
-    const void* logits =
-        row_of(call_.logits, row_, call_.logits_stride, dtype == Dtype::Fp32 ? 4 : 2);
-    if (dtype == Dtype::Fp32) return element<float>(logits, i);
-    if (dtype == Dtype::Fp16) return Fp16::widen(element<uint16_t>(logits, i)).low;
-    const float base = bf16_at(logits, i);
+    if (dtype_ == Dtype::Fp32) return element<float>(logits_, i);
+    if (dtype_ == Dtype::Fp16) return Fp16::widen(element<uint16_t>(logits_, i)).low;
+    const float base = bf16_at(logits_, i);
     if (!call_.markov) return base;
     // A previous token or a slot that does not exist makes the row invalid.
     if (slot_ >= int64_t(markov_.slots)) return bit_cast<float>(~0u);
@@ -102,7 +102,8 @@ class Logits {
 
   const r4d_sampling& call_;
   const r4d_markov& markov_;
-  const u32 row_;
+  const Dtype dtype_;
+  const void* const logits_;
   u32 previous_ = 0;
   int64_t slot_ = 0;
 };
