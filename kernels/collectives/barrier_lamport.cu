@@ -9,6 +9,7 @@
 
 namespace r4d {
 
+template <u32 kWorld>
 R4D_FN void barrier_lamport(const Launch& launch) {
   constexpr u32 kPacks = sizeof(BarrierArguments) / PACK_BYTES;
   const BarrierArguments& call = launch.tail.barrier;
@@ -20,8 +21,8 @@ R4D_FN void barrier_lamport(const Launch& launch) {
   R4D_SHARED BarrierResult results[kPacks];
 
   pdl_wait();
-  Round<kAnyWorld> round(launch);
-  Lamport<kAnyWorld> lamport(round);
+  Round<kWorld> round(launch);
+  Lamport<kWorld> lamport(round);
   for (u32 i = thread(); i < kPacks; i += threads())
     lamport.send_to_all(i, bit_cast<Pack>(mine(i)));
   round.check_start();
@@ -53,4 +54,4 @@ R4D_FN void barrier_lamport(const Launch& launch) {
 
 }  // namespace r4d
 
-R4D_SINGLE_KERNEL(barrier_lamport)
+R4D_COPYING_KERNEL(barrier_lamport)

@@ -41,6 +41,11 @@ impl Arguments for BarrierArguments {
         Extent::Bytes(0)
     }
 
+    /// A barrier has no arrays, so any instance serves.
+    fn is_aligned(&self) -> bool {
+        true
+    }
+
     fn write(&self, _: u64, _: u64, launch: &mut Launch) {
         launch.tail.barrier = *self;
     }

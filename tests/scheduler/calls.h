@@ -219,10 +219,11 @@ inline Call collective(const Spec& spec, u32 world, const std::map<std::string, 
   return call;
 }
 
-inline Call barrier(const std::string& file, u32 world) {
+inline Call barrier(const std::string& file, u32 world,
+                    const std::map<std::string, Body>& kernels) {
   Launch common{};
   common.tail.barrier = {0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
-  return blank_call(world, file + "_any", common);
+  return blank_call(world, instance(file, "fold", world, kernels), common);
 }
 
 }  // namespace r4d::machine

@@ -155,11 +155,11 @@ inline Call sampling(const Spec& spec, u32 world) {
 
 // A call of the kernel, or a barrier if the kernel does not serve this rank count.
 inline Call random_call(const Spec& spec, u32 world, const std::map<std::string, Body>& kernels) {
-  if (!(spec.world_mask >> world & 1)) return barrier("barrier_lamport", world);
+  if (!(spec.world_mask >> world & 1)) return barrier("barrier_lamport", world, kernels);
   // A lossy kernel needs data that its codec holds exactly.
   if (spec.name == "allreduce_wht6") return compressed_sum(spec);
   if (spec.output != "None") return collective(spec, world, kernels);
-  if (spec.op == "barrier") return barrier(spec.name, world);
+  if (spec.op == "barrier") return barrier(spec.name, world, kernels);
   if (spec.op == "allreduce_rmsnorm") return normalised_sum(spec, world, kernels);
   if (spec.op == "sample_top32") return sampling(spec, world);
   fail("tests/scheduler/ has no calls for the op " + spec.op);
