@@ -89,17 +89,16 @@ R4D_FN void sample_top32_lamport(const Launch& launch) {
   reload_fields_of(launch);
   pdl_wait();
   Round<kAnyWorld> round(launch);
+  round.check_start();
 
   R4D_ROLLED
   for (u32 item = block(); item < rows * tiles; item += blocks()) {
     const u32 row = item / tiles, tile = item % tiles;
-    // Its loads and the round's are in flight together. Every block has at least one item.
-    const Logits logits(launch, row);
-    round.check_start();
     if (round.block_failed()) {
       if (warp() == 0) give_no_token(call, row, true);
       continue;
     }
+    const Logits logits(launch, row);
     const u32 each = (chunks + tiles - 1) / tiles, first = least(tile * each, chunks);
     Keys best = best_of_keys(least(each, chunks - first),
                              [&](u32 i) { return logits.key(first * CANDIDATES + i); });
