@@ -149,9 +149,10 @@ typedef struct r4d_broadcast_options {
 //
 // - `v = y + residual`, in fp32, and `residual_out = v`, rounded
 // - `n = v * weight / sqrt(mean(v * v) + eps)`, rounded
-// - without `scale_out`, `out = n`
-// - with it, `scale_out = max(max(abs(n)) / 448, 1 / (448 * 512))`, and `out` is
-//   `n * (1 / scale_out)` as fp8 e4m3fn, clamped to +-448
+// - with neither `scale_out` nor `scale`, `out = n`
+// - with `scale_out`, the scale is `max(max(abs(n)) / 448, 1 / (448 * 512))`, over the row or over
+//   each group of `group_size` values
+// - with either, `out` is `n * (1 / scale)` as fp8 e4m3fn, clamped to +-448
 //
 // Arrays are contiguous. An output of `dtype` may be `inp` or `residual` itself.
 typedef struct r4d_rmsnorm {
@@ -173,8 +174,14 @@ typedef struct r4d_rmsnorm {
   void *out;
   // May be null.
   void *residual_out;
-  // One for each row, or null.
+  // One for each row, or with `group_size` one for each group, row by row. May be null.
   float *scale_out;
+  // A static scale: one value on the device, alike on all ranks. Null with `scale_out`. Since ABI 3.
+  const float *scale;
+  // 0, or 128 if that divides `cols`. Since ABI 3.
+  uint64_t group_size;
+  // 1 if `weight` is fp32, and not of `dtype`. Since ABI 3.
+  int64_t fp32_weight;
 } r4d_rmsnorm;
 
 // A bias on bf16 logits, from each row's previous token t. It is row `slot_of_token[t]` of `cache`,

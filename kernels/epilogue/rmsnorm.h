@@ -37,18 +37,22 @@ R4D_FN RowStats join_block(RowStats own) {
   return warp_fold<kWarpSize>(all, join);
 }
 
+// The weights for one pack of a row.
+struct Weights {
+  float at[8];
+};
+
 // One pack of a row, with the residual added and the weights applied, but not yet normalised.
 template <class Type>
 struct WeightedPack {
   WeightedPack() = default;
-  R4D_FN WeightedPack(float weight_offset, Pack sum, Pack residual, Pack weight) {
+  R4D_FN WeightedPack(float weight_offset, Pack sum, Pack residual, const Weights& weights) {
     float values[8], added[8];
     widen_pack<Type>(sum, values), widen_pack<Type>(residual, added);
-    widen_pack<Type>(weight, weighted);
     R4D_UNROLL
     for (u32 k = 0; k < 8; ++k) {
       values[k] += added[k];
-      weighted[k] = values[k] * (weight_offset + weighted[k]);
+      weighted[k] = values[k] * (weight_offset + weights.at[k]);
       stats = RowStats::join(stats, {values[k] * values[k], magnitude_bits(weighted[k])});
     }
     residual_out = narrow_pack<Type>(values);
@@ -76,6 +80,40 @@ struct RowArray {
   }
 };
 
+// The scale that takes values up to `peak` to fp8's range.
+R4D_FN float fp8_scale(float peak) { return most(peak / kMostFp8, 1 / (kMostFp8 * 512)); }
+
+R4D_FN void store_scale(const r4d_rmsnorm& call, u32 i, float scale) {
+  store_local(reinterpret_cast<u32*>(call.scale_out) + i, Fp32::narrow({scale, 0}));
+}
+
+// Converts a row to fp8, with a scale for each group. `normed` is the row, in shared memory. Every
+// thread of the block must call this.
+template <u32 kWorld, class Type>
+R4D_FN void store_in_groups(const r4d_rmsnorm& call, u32 row, const Pack* normed) {
+  const u32 packs = u32(call.cols) / 8;
+  sync_block();
+  R4D_ROLLED
+  for (u32 k = thread(); k < packs; k += threads()) {
+    // Without their signs, 16-bit floats sort like integers, and NaN is the largest.
+    u32 peak = 0;
+    R4D_ROLLED
+    for (u32 j = 0; j < NORM_GROUP_PACKS; ++j) {
+      const Pack pack = normed[k - k % NORM_GROUP_PACKS + j];
+      R4D_UNROLL
+      for (u32 word : pack.word) peak = most(peak, most(word & 0x7fff, word >> 16 & 0x7fff));
+    }
+    const float scale = fp8_scale(Type::widen(peak).low);
+    const u32 i = row * packs + k;
+    if (k % NORM_GROUP_PACKS == 0) store_scale(call, i / NORM_GROUP_PACKS, scale);
+    float values[8];
+    widen_pack<Type>(normed[k], values);
+    RowArray<kWorld>::store(call.out, i, to_fp8(values, 1 / scale));
+  }
+  // The next row reuses the shared memory.
+  sync_block();
+}
+
 // Finishes one row. `sum_of(i)` gives the ranks' sum for pack `i` of the array, and is called once
 // for each pack of the row. After a fault that sum is NaN, and so then is the whole row. Every
 // thread of the block must call this, and a block's first row must be number `block()`.
@@ -92,6 +130,20 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
     return call.residual ? Io::load(call.residual, i)
                          : Pack{{kMinusZeros, kMinusZeros, kMinusZeros, kMinusZeros}};
   };
+  // fp32 weights take two packs. Only the first load is in flight while the thread waits for the sum.
+  const bool is_wide = call.fp32_weight;
+  const auto first_weights = [&](u32 k) { return Io::load(call.weight, k << is_wide); };
+  const auto all_weights = [&](u32 k, Pack first) {
+    if (R4D_RARELY(is_wide)) {
+      struct {
+        Pack low, high;
+      } both{first, Io::load(call.weight, 2 * k + 1)};
+      return bit_cast<Weights>(both);
+    }
+    Weights weights;
+    widen_pack<Type>(first, weights.at);
+    return weights;
+  };
 
   WeightedPack<Type> part;
   RowStats stats{};
@@ -99,10 +151,10 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
   R4D_ROLLED
   for (; k < packs; k += threads()) {
     const u32 i = row * packs + k;
-    const Pack added = residual(i), weights = Io::load(call.weight, k);
+    const Pack added = residual(i), weights = first_weights(k);
     const Pack sum = sum_of(i);
     if (k + threads() < packs) sums[k] = sum;
-    part = WeightedPack<Type>(weight_offset, sum, added, weights);
+    part = WeightedPack<Type>(weight_offset, sum, added, all_weights(k, weights));
     stats = RowStats::join(stats, part.stats);
   }
   // Other threads may still be reading the previous row's statistics.
@@ -111,11 +163,11 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
 
   const float factor = 1 / square_root(stats.squares / (packs * 8) + float(call.eps));
   float scale = 1;
-  if (call.scale_out) {
-    const float peak = Type::widen(Type::narrow({bit_cast<float>(stats.peak) * factor, 0})).low;
-    scale = most(peak / kMostFp8, 1 / (kMostFp8 * 512));
-    if (thread() == 0)
-      store_local(reinterpret_cast<u32*>(call.scale_out) + row, Fp32::narrow({scale, 0}));
+  if (call.scale) {
+    scale = load_local(call.scale);
+  } else if (call.scale_out && !call.group_size) {
+    scale = fp8_scale(Type::widen(Type::narrow({bit_cast<float>(stats.peak) * factor, 0})).low);
+    if (thread() == 0) store_scale(call, row, scale);
   }
 
   R4D_ROLLED
@@ -123,18 +175,21 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
     k -= threads();
     const u32 i = row * packs + k;
     if (k + threads() < packs)
-      part = WeightedPack<Type>(weight_offset, sums[k], residual(i), Io::load(call.weight, k));
+      part = WeightedPack<Type>(weight_offset, sums[k], residual(i), all_weights(k, first_weights(k)));
     if (call.residual_out) Io::store(call.residual_out, i, part.residual_out);
     R4D_UNROLL
     for (float& value : part.weighted) value *= factor;
     const Pack normed = narrow_pack<Type>(part.weighted);
-    if (call.scale_out) {
+    if (call.group_size) {
+      sums[k] = normed;
+    } else if (call.scale_out || call.scale) {
       widen_pack<Type>(normed, part.weighted);
       Io::store(call.out, i, to_fp8(part.weighted, 1 / scale));
     } else {
       Io::store(call.out, i, normed);
     }
   }
+  if (call.group_size) store_in_groups<kWorld, Type>(call, row, sums);
 }
 
 }  // namespace r4d

@@ -103,6 +103,9 @@ class r4d_rmsnorm(Structure):
         ("out", INT),
         ("residual_out", INT),
         ("scale_out", INT),
+        ("scale", INT),
+        ("group_size", INT),
+        ("fp32_weight", INT),
     )
 
 

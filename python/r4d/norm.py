@@ -1,6 +1,7 @@
 """All-reduce, residual and RMSNorm in one launch. `docs/fused.md` has the formula."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ._abi import OP_ALLREDUCE_RMSNORM, r4d_rmsnorm
@@ -16,7 +17,22 @@ class Normed(NamedTuple):
     residual: Any
     """The sum plus the residual: the next layer's residual."""
     scale: Any
-    """For fp8 output, an fp32 for each row, by which to multiply it; otherwise None."""
+    """For fp8 output, the fp32 scales by which to multiply it; otherwise None."""
+
+
+def scale_shape(
+    shape: Sequence[int], fp8: bool, scale: Any, group_size: int | None
+) -> tuple[int, ...] | None:
+    """The shape of the scales that the norm computes, if it computes any."""
+    if not fp8 and (scale is not None or group_size is not None):
+        raise InvalidArgument("scale and group_size need fp8=True")
+    if group_size is None:
+        return (*shape[:-1], 1) if fp8 and scale is None else None
+    if scale is not None:
+        raise InvalidArgument("give a static scale or group_size, not both")
+    if type(group_size) is not int or group_size < 1 or shape[-1] % group_size:
+        raise InvalidArgument(f"group_size is {group_size!r}; it must divide {shape[-1]}")
+    return (*shape[:-1], shape[-1] // group_size)
 
 
 class Norms:
@@ -37,26 +53,33 @@ class Norms:
         scale_out: Any = None,
         stream: Any = None,
         kernel: str | None = None,
+        scale: Any = None,
+        group_size: int | None = None,
     ) -> Normed:
         """Sums `x` over the ranks, adds `residual` unless it is None, and normalises each row.
 
-        `unit_offset` uses `1 + weight`. `fp8` gives e4m3fn, which NumPy gets as bytes, and a scale
-        for each row. `out` and `residual_out` may be `x` or `residual` themselves.
+        `unit_offset` uses `1 + weight`, and `weight` may be fp32. `fp8` gives e4m3fn, which NumPy
+        gets as bytes. Its scale is the static `scale`, or else one for each `group_size` values, or
+        else one for each row. `out` and `residual_out` may be `x` or `residual` themselves.
         """
         call = Call(self._resources, stream, x)
         source = call.view("x", x)
         shape, like = source.shape, [source.dtype]
         if not shape:
             raise InvalidArgument("x has no dimension to normalise")
-        if scale_out is not None and not fp8:
-            raise InvalidArgument("scale_out needs fp8=True")
+        scales = scale_shape(shape, fp8, scale, group_size)
+        if scale_out is not None and scales is None:
+            raise InvalidArgument("scale_out needs fp8=True, and no static scale")
+        weights = call.input("weight", weight, [*like, "float32"], shape[-1:])
         arguments = sized(
             r4d_rmsnorm,
             rows=math.prod(shape[:-1]),
             cols=shape[-1],
             dtype=parse_dtype(source.dtype),
             inp=source.address,
-            weight=call.input("weight", weight, like, shape[-1:]).address,
+            weight=weights.address,
+            fp32_weight=weights.dtype == "float32",
+            group_size=group_size or 0,
             eps=real("eps", eps),
             unit_offset=bool(unit_offset),
         )
@@ -68,9 +91,12 @@ class Norms:
         residual_out, arguments.residual_out = call.result(
             "residual_out", residual_out, x, like, shape
         )
-        if fp8:
-            scale_out, arguments.scale_out = call.result(
-                "scale_out", scale_out, x, ["float32"], (*shape[:-1], 1)
-            )
+        if scales is not None:
+            scale, arguments.scale_out = call.result("scale_out", scale_out, x, ["float32"], scales)
+        elif fp8:
+            static = call.view("scale", scale)
+            if static.dtype != "float32" or static.numel != 1:
+                raise InvalidArgument(f"scale is {static.dtype} {static.shape}, not one float32")
+            arguments.scale = static.address
         call.run(OP_ALLREDUCE_RMSNORM, kernel, arguments)
-        return Normed(out, residual_out, scale_out)
+        return Normed(out, residual_out, scale)

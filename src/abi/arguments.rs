@@ -8,9 +8,10 @@ use std::ffi::c_void;
 ///
 /// - `v = y + residual`, in fp32, and `residual_out = v`, rounded
 /// - `n = v * weight / sqrt(mean(v * v) + eps)`, rounded
-/// - without `scale_out`, `out = n`
-/// - with it, `scale_out = max(max(abs(n)) / 448, 1 / (448 * 512))`, and `out` is
-///   `n * (1 / scale_out)` as fp8 e4m3fn, clamped to +-448
+/// - with neither `scale_out` nor `scale`, `out = n`
+/// - with `scale_out`, the scale is `max(max(abs(n)) / 448, 1 / (448 * 512))`, over the row or over
+///   each group of `group_size` values
+/// - with either, `out` is `n * (1 / scale)` as fp8 e4m3fn, clamped to +-448
 ///
 /// Arrays are contiguous. An output of `dtype` may be `inp` or `residual` itself.
 #[repr(C)]
@@ -34,8 +35,14 @@ pub struct r4d_rmsnorm {
     pub out: *mut c_void,
     /// May be null.
     pub residual_out: *mut c_void,
-    /// One for each row, or null.
+    /// One for each row, or with `group_size` one for each group, row by row. May be null.
     pub scale_out: *mut f32,
+    /// A static scale: one value on the device, alike on all ranks. Null with `scale_out`. Since ABI 3.
+    pub scale: *const f32,
+    /// 0, or 128 if that divides `cols`. Since ABI 3.
+    pub group_size: u64,
+    /// 1 if `weight` is fp32, and not of `dtype`. Since ABI 3.
+    pub fp32_weight: i64,
 }
 
 /// A bias on bf16 logits, from each row's previous token t. It is row `slot_of_token[t]` of `cache`,

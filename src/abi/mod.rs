@@ -31,6 +31,8 @@ pub const TAIL_WORDS: usize = 104;
 pub const WHT6_TILE_PACKS: u32 = 1024;
 /// The longest row that can be normalised, in packs.
 pub const NORM_ROW_PACKS: u32 = 2048;
+/// The packs of a row that share an fp8 scale, if the call has a group size.
+pub const NORM_GROUP_PACKS: u32 = 16;
 /// The sampler keeps this many tokens of each row.
 pub const CANDIDATES: usize = 32;
 /// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.

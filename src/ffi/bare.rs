@@ -283,6 +283,9 @@ pub unsafe extern "C" fn r4d_ar_oneshot_2rank_exact_nq(
             out: q_out,
             residual_out,
             scale_out: scale_out.cast(),
+            scale: std::ptr::null(),
+            group_size: 0,
+            fp32_weight: 0,
         };
         // SAFETY: the header's contract.
         unsafe { entries::rmsnorm(&buffers, &norm, Stream(stream as u64)) }

@@ -6,7 +6,7 @@ use super::query::Query;
 use super::self_test::SelfTest;
 use super::spec::{BareEntry, Kernel, KernelSpec, OpSpec};
 use super::{allreduce, barrier};
-use crate::abi::{Launch, NORM_ROW_PACKS, PACK_BYTES, r4d_rmsnorm};
+use crate::abi::{Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, PACK_BYTES, r4d_rmsnorm};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::launch::plan::{self, Protocol, Shots};
@@ -55,6 +55,7 @@ pub static SPEC: OpSpec = OpSpec {
 };
 
 pub const MAX_BARE_ROWS: u64 = 512;
+const GROUP_SIZE: u64 = NORM_GROUP_PACKS as u64 * 8;
 const MAX_COLS: u64 = NORM_ROW_PACKS as u64 * 8;
 const _: () = assert!(MAX_COLS == 16384, "the text of `COLS` spells it out");
 const COLS: Constraint = Constraint::new(
@@ -79,8 +80,8 @@ fn has_few_rows(query: &Query) -> bool {
 pub struct Checked {
     call: r4d_rmsnorm,
     pub dtype: Dtype,
-    /// The three inputs, and then the three outputs. An absent array is empty.
-    pub arrays: [Array; 6],
+    /// The four inputs, and then the three outputs. An absent array is empty.
+    pub arrays: [Array; 7],
 }
 
 pub fn check(call: &r4d_rmsnorm, device: &dyn Device, stream: Stream) -> Result<Checked> {
@@ -101,22 +102,26 @@ pub fn check(call: &r4d_rmsnorm, device: &dyn Device, stream: Stream) -> Result<
         InvalidArgument,
         "eps is {eps}; it must be finite, and not below zero"
     );
+    check_scales(call)?;
     let numel = rows.saturating_mul(cols);
     let array =
         |name, address, numel, dtype| Array::checked(device, name, address, numel, dtype, stream);
     let optional = |name, address, numel, dtype| {
         array(name, address, if address == 0 { 0 } else { numel }, dtype)
     };
-    let out_dtype = if call.scale_out.is_null() { dtype } else { Dtype::U8 };
+    let out_dtype = if is_fp8(call) { Dtype::U8 } else { dtype };
+    let weight_dtype = if call.fp32_weight == 0 { dtype } else { Dtype::Fp32 };
+    let scales = rows.saturating_mul(scales_per_row(call));
     let arrays = [
         array("inp", call.inp as u64, numel, dtype)?,
         optional("residual", call.residual as u64, numel, dtype)?,
-        array("weight", call.weight as u64, cols, dtype)?,
+        array("weight", call.weight as u64, cols, weight_dtype)?,
+        optional("scale", call.scale as u64, 1, Dtype::Fp32)?,
         array("out", call.out as u64, numel, out_dtype)?,
         optional("residual_out", call.residual_out as u64, numel, dtype)?,
-        optional("scale_out", call.scale_out as u64, rows, Dtype::Fp32)?,
+        optional("scale_out", call.scale_out as u64, scales, Dtype::Fp32)?,
     ];
-    for (written, output) in arrays.iter().enumerate().skip(3) {
+    for (written, output) in arrays.iter().enumerate().skip(4) {
         for (read, other) in arrays[..written].iter().enumerate() {
             let is_in_place =
                 read < 2 && (other.address, other.bytes) == (output.address, output.bytes);
@@ -126,6 +131,35 @@ pub fn check(call: &r4d_rmsnorm, device: &dyn Device, stream: Stream) -> Result<
         }
     }
     Ok(Checked { call: *call, dtype, arrays })
+}
+
+fn check_scales(call: &r4d_rmsnorm) -> Result<()> {
+    let &r4d_rmsnorm { cols, group_size, .. } = call;
+    let is_dynamic = !call.scale_out.is_null();
+    ensure!(
+        call.scale.is_null() || !is_dynamic,
+        InvalidArgument,
+        "give a static scale or scale_out, not both"
+    );
+    if group_size == 0 {
+        return Ok(());
+    }
+    ensure!(is_dynamic, InvalidArgument, "group_size needs scale_out");
+    ensure!(
+        group_size == GROUP_SIZE && cols.is_multiple_of(GROUP_SIZE),
+        Unsupported,
+        "group_size is {group_size} and cols is {cols}; the group size must be {GROUP_SIZE}, and \
+         divide cols"
+    );
+    Ok(())
+}
+
+fn is_fp8(call: &r4d_rmsnorm) -> bool {
+    !(call.scale_out.is_null() && call.scale.is_null())
+}
+
+fn scales_per_row(call: &r4d_rmsnorm) -> u64 {
+    call.cols.checked_div(call.group_size).unwrap_or(1)
 }
 
 impl Checked {
@@ -147,22 +181,27 @@ impl Arguments for Checked {
     }
 
     fn digest(&self) -> u64 {
-        let (call, is_fp8) = (&self.call, !self.call.scale_out.is_null());
+        let call = &self.call;
         let eps = (call.eps as f32).to_bits();
-        digest(&[call.cols, eps.into(), (call.unit_offset != 0).into(), is_fp8.into()])
+        let form =
+            [call.unit_offset != 0, call.fp32_weight != 0, is_fp8(call), call.scale.is_null()];
+        let form = form.into_iter().fold(call.group_size, |bits, bit| 2 * bits + u64::from(bit));
+        digest(&[call.cols, eps.into(), form])
     }
 
-    /// The scales are stored one at a time, so their alignment does not matter.
+    /// Scales are accessed one at a time, so their alignment does not matter.
     fn is_aligned(&self) -> bool {
-        self.arrays[..5].iter().all(|array| array.address.is_multiple_of(PACK_BYTES))
+        let [inp, residual, weight, _, out, residual_out, _] = &self.arrays;
+        let in_packs = [inp, residual, weight, out, residual_out];
+        in_packs.iter().all(|array| array.address.is_multiple_of(PACK_BYTES))
     }
 
     fn write(&self, first: u64, rows: u64, launch: &mut Launch) {
         let call = self.call;
         let skip =
             |is_null: bool, row_bytes: u64| if is_null { 0 } else { (first * row_bytes) as usize };
-        let (wide, out) =
-            (2 * call.cols, if call.scale_out.is_null() { 2 * call.cols } else { call.cols });
+        let (wide, scales) = (2 * call.cols, 4 * scales_per_row(&call));
+        let out = if is_fp8(&call) { call.cols } else { wide };
         launch.tail.rmsnorm = r4d_rmsnorm {
             rows,
             inp: call.inp.wrapping_byte_add(skip(false, wide)),
@@ -171,16 +210,29 @@ impl Arguments for Checked {
             residual_out: call
                 .residual_out
                 .wrapping_byte_add(skip(call.residual_out.is_null(), wide)),
-            scale_out: call.scale_out.wrapping_byte_add(skip(call.scale_out.is_null(), 4)),
+            scale_out: call.scale_out.wrapping_byte_add(skip(call.scale_out.is_null(), scales)),
             ..call
         };
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Scales {
+    ByRow,
+    ByGroup,
+    Static,
+}
+
+fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
+    test_form(test, kernel, Scales::ByRow, Dtype::Bf16)?;
+    test_form(test, kernel, Scales::ByGroup, Dtype::Fp32)?;
+    test_form(test, kernel, Scales::Static, Dtype::Bf16)
+}
+
 /// The residual makes every value 4 or -4. The norm then leaves only the signs and the weights, and no
 /// step has to round.
-fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
-    const COLS: usize = 328;
+fn test_form(test: &mut SelfTest, kernel: Kernel, form: Scales, weight_dtype: Dtype) -> Result<()> {
+    const COLS: usize = 384;
     /// 64, 128 and so on to 448.
     const FP8: [u8; 7] = [0x68, 0x70, 0x74, 0x78, 0x7a, 0x7c, 0x7e];
     let (dtype, all) = (Dtype::Bf16, || 0..2 * COLS);
@@ -190,7 +242,12 @@ fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
     let input = dtype.encode(all().map(|i| test.value(me, i, 0)));
     let residual = dtype.encode(all().map(|i| value(i) - sum(i)));
     let normed = Vec::from_iter(all().map(|i| FP8[i % COLS % 7] | u8::from(value(i) < 0) << 7));
-    let (scales, values) = ((1f32 / 64.0).to_ne_bytes().repeat(2), dtype.encode(all().map(value)));
+    let (scale, values) = ((1f32 / 64.0).to_ne_bytes(), dtype.encode(all().map(value)));
+    let scales = scale.repeat(match form {
+        Scales::ByRow => 2,
+        Scales::ByGroup => 2 * COLS / GROUP_SIZE as usize,
+        Scales::Static => 0,
+    });
     let outputs = [&normed, &values, &scales];
     let [out, residual_out, scale_out] = array_util::try_from_fn(|k| test.output(outputs[k]))?;
     let call = r4d_rmsnorm {
@@ -200,12 +257,15 @@ fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
         dtype: dtype as i64,
         inp: test.input(&input)? as _,
         residual: test.input(&residual)? as _,
-        weight: test.input(&dtype.encode((0..COLS as i32).map(|i| i % 7)))? as _,
+        weight: test.input(&weight_dtype.encode((0..COLS as i32).map(|i| i % 7)))? as _,
         eps: 0.0,
         unit_offset: 1,
         out: out as _,
         residual_out: residual_out as _,
-        scale_out: scale_out as _,
+        scale_out: if form == Scales::Static { 0 } else { scale_out } as _,
+        scale: if form == Scales::Static { test.input(&scale)? } else { 0 } as _,
+        group_size: if form == Scales::ByGroup { GROUP_SIZE } else { 0 },
+        fp32_weight: (weight_dtype == Dtype::Fp32).into(),
     };
     let checked = check(&call, test.group.program.device(), test.stream())?;
     // SAFETY: the arrays lie in the test's memory, and `expect` waits for the kernel.

@@ -24,6 +24,8 @@ def launch(me, comm, norm, **changes):
         "out": norm.out,
         "residual_out": norm.residual_out,
         "scale_out": norm.scale,
+        "scale": norm.static,
+        "group_size": norm.group_size,
     }
     comm.allreduce_rmsnorm(**{**options, **changes}, stream=me.device.stream)
 
@@ -46,6 +48,28 @@ def every_form(me):
 @pytest.mark.quick
 def test_every_form_and_shape(place, world):
     place.run(every_form, world)
+
+
+def engine_forms(me):
+    arena, comm = Arena(me.device, 16 * MIB), connect(me, max_bytes=MIB * me.world // 2)
+    scales = [{"fp8": False}, {}, {"is_static": True}, {"group_size": 128}]
+    shapes = [(1, 128), (0, 256), (11, 8320), (1, 16384), (300, 384), (70, 5120)]
+    draw = random.Random(me.world)
+    for seed, (shape, form) in enumerate(itertools.product(shapes, scales)):
+        arena.clear(unaligned=(seed + me.rank) % 3 == 0)
+        flags = {name: draw.random() < 0.5 for name in ("unit_offset", "has_residual", "in_place")}
+        is_wide = "is_static" not in form and "group_size" not in form or draw.random() < 0.5
+        norm = Norm(*shape, draw.choice(["bf16", "fp16"]), fp32_weight=is_wide, **form, **flags)
+        launch(me, comm, norm.load(me, arena, seed))
+        digests = me.exchange(norm.verify())
+        assert digests == [digests[0]] * me.world
+    comm.check()
+
+
+@pytest.mark.parametrize("world", [2, 3, 5])
+@pytest.mark.quick
+def test_static_scales_group_scales_and_fp32_weights(place, world):
+    place.run(engine_forms, world)
 
 
 def alone_or_in_a_batch(me):
@@ -82,7 +106,9 @@ def test_a_row_does_not_depend_on_the_others(every_place):
 def failures(me):
     arena = Arena(me.device, MIB)
     usual = Norm(4, 512)
-    for odd in [None, Norm(2, 1024), Norm(4, 512, eps=1e-5), Norm(4, 512, fp8=False), Norm(0, 512)]:
+    forms = {"eps": 1e-5, "fp8": False, "is_static": True, "group_size": 128, "fp32_weight": True}
+    other_forms = [replace(usual, **{name: value}) for name, value in forms.items()]
+    for odd in [None, Norm(2, 1024), Norm(0, 512), *other_forms]:
         comm = connect(me, timeout=20 if odd else 0.5)
         arena.clear()
         norm = (odd if me.rank == 1 and odd else usual).load(me, arena, 0)
@@ -121,6 +147,9 @@ def with_numpy(me):
                 comm.allreduce_rmsnorm(np.ones((4, cols), "f2"), None, np.ones(cols, "f2"))
         with pytest.raises(r4d.Unsupported, match="not fp32"):
             comm.allreduce_rmsnorm(x.astype("f4"), None, weight.astype("f4"))
+        with pytest.raises(r4d.Unsupported, match="must be 128"):
+            comm.allreduce_rmsnorm(x, None, weight, fp8=True, group_size=32)
+        one = np.ones(1, "f4")
         for options, words in [
             ({"eps": -1}, "eps"),
             ({"eps": None}, "eps"),
@@ -129,6 +158,11 @@ def with_numpy(me):
             ({"out": out, "residual_out": out}, "residual_out overlaps out"),
             ({"weight": out[0, 0], "out": out}, "out overlaps weight"),
             ({"scale_out": q.scale}, "needs fp8"),
+            ({"scale": one}, "need fp8"),
+            ({"fp8": True, "scale": q.scale}, "not one float32"),
+            ({"fp8": True, "scale": one, "scale_out": q.scale}, "no static scale"),
+            ({"fp8": True, "scale": one, "group_size": 64}, "not both"),
+            ({"fp8": True, "group_size": 128}, "must divide 64"),
         ]:
             with pytest.raises(r4d.InvalidArgument, match=words):
                 comm.allreduce_rmsnorm(**{"x": x, "residual": None, "weight": weight, **options})

@@ -159,7 +159,7 @@ void normalise(Rank& me, size_t rows, size_t cols, bool to_fp8, Call call) {
   std::vector<float> scales(rows);
   OK(call(r4d_rmsnorm{sizeof(r4d_rmsnorm), rows, cols, R4D_DTYPE_BF16, in.data(), residual.data(),
                       weight.data(), 1e-6, 1, out.data(), residual.data(),
-                      to_fp8 ? scales.data() : nullptr}));
+                      to_fp8 ? scales.data() : nullptr, nullptr, 0, 0}));
   check_alike(me, out);
 }
 
