@@ -21,7 +21,7 @@ NEEDS_TORCH := $(if $(filter $(TORCH_PYTHON),$(BENCH_PYTHON)),$(TORCH)/installed
 C_FILES = $(shell find kernels benches ffi-examples include tests -name '*.hpp' -o -name '*.h' -o -name '*.c' -o \
 	-name '*.cpp' -o -name '*.cu' | grep -v -e kernels/abi.h -e include/r4d.h -e tests/abi/released/include)
 
-.PHONY: library demo test qualify-amd bench nvidia-gpu prebuilt lint format generated clean
+.PHONY: library demo test engines qualify-amd bench nvidia-gpu prebuilt lint format generated clean
 .DELETE_ON_ERROR:
 
 library: $(NEEDS_NVCC)
@@ -110,6 +110,16 @@ $(VENV)/test $(VENV)/lint $(VENV)/plot: pyproject.toml | $(VENV)/bin/pip
 $(FETCHED_NVCC): | $(VENV)/bin/pip
 	$(PIP) install --target .tools/cuda 'cuda-toolkit[nvcc,crt,nvvm,cccl,cudart]==13.0.2' \
 		nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
+
+# With PyTorch, torchvision and transformers in the test environment, `make test` then tests the
+# plugins too. Of a later vLLM release the tests read only the source.
+engines: .tools/engines/installed
+.tools/engines/installed: pyproject.toml | $(VENV)/bin/pip
+	rm -rf $(@D)
+	$(PIP) install --target $(@D)/site --no-compile --group engine-imports
+	$(PIP) install --target $(@D)/site --no-compile --no-deps --upgrade --group engines
+	$(PIP) install --target $(@D)/later --no-compile --no-deps vllm==0.36.0
+	touch $@
 
 $(NCCL): | $(VENV)/bin/pip
 	$(PIP) install --target .tools/nccl nvidia-nccl-cu13==2.30.7

@@ -1,4 +1,4 @@
-"""The operator's commands and variables, and the GPT-2 example."""
+"""The operator's commands and variables."""
 
 import json
 import re
@@ -114,20 +114,3 @@ def test_bench(device, tmp_path):
 )
 def test_bench_refuses_at_once(arguments, status, words):
     assert re.search(words, finish(*R4D, "bench", *arguments, status=status).stderr)
-
-
-@devices
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-def test_gpt2_decodes_alike_when_split(root, device, ranks):
-    pytest.importorskip("transformers")
-    # One run takes the real weights, if it can get them.
-    options = ["--random-weights"] * (ranks != 3 or device == "cuda") + ["--cpu"] * (
-        device == "cpu"
-    )
-    example = root / "examples/gpt2_tensor_parallel.py"
-    printed = output(
-        sys.executable, example, "--ranks", str(ranks), "--tokens", "6", *options, timeout=None
-    )
-    assert "every rank's tokens are the unsplit model's" in printed
-    assert "{'r4d': 192, 'fallback': 0}" in printed
-    assert printed.count("tokens per second") == 2

@@ -1,7 +1,6 @@
 """`r4d.torch.Collectives`, with the real fallback: gloo on the CPU, and NCCL on a GPU."""
 
 import itertools
-import logging.handlers
 import os
 
 import numpy as np
@@ -12,18 +11,13 @@ import r4d
 torch = pytest.importorskip("torch")
 import torch.distributed as dist  # noqa: E402
 
+from engine_fixture import listen  # noqa: E402
 from r4d.testing.torch_group import join  # noqa: E402
 from r4d.torch import Collectives  # noqa: E402
 from torch_fixture import exact_sum, gather, random_inputs, same_bits  # noqa: E402
 
 DTYPES = [torch.bfloat16, torch.float64, torch.int8, torch.int64, torch.uint32, torch.uint64]
 FOREIGN_DTYPES = [torch.int16, torch.bool, torch.complex64, torch.float8_e4m3fn]
-
-
-def listen():
-    handler = logging.handlers.BufferingHandler(1000)
-    logging.getLogger("r4d").addHandler(handler)
-    return lambda: [record.getMessage() for record in handler.buffer]
 
 
 def whole_numbers(seed, world, shape):
@@ -62,7 +56,7 @@ def check_all(collectives, me, device, dtype, shape, strided=False):
 
 
 def any_tensor(me, folder):
-    device, logged = join(me, folder), listen()
+    device, logged = join(me, folder), listen("r4d")
     collectives = Collectives(dist.group.WORLD, device)
     assert not collectives.disabled
     inputs = random_inputs(0, me.world, (7, 1001), torch.bfloat16, device)
@@ -122,7 +116,7 @@ def test_the_surface_of_a_custom_all_reduce_on_a_subgroup(processes, tmp_path):
 
 def disabled_on_one_rank(me, folder):
     os.environ["R4D_DISABLE"] = " Yes " if me.rank == 1 else "0"
-    device, logged = join(me, folder), listen()
+    device, logged = join(me, folder), listen("r4d")
     with Collectives(None, device) as collectives:
         assert collectives.disabled
         check_all(collectives, me, device, torch.float32, (4, 3))
@@ -182,7 +176,7 @@ def test_compiled_as_one_graph_and_replayed(processes, tmp_path):
 def on_two_machines(me, folder):
     # The machines' ranks interleave, as a scheduler may well place them.
     os.environ["R4D_HOST_ID"] = f"machine {me.rank % 2}"
-    device, logged = join(me, folder), listen()
+    device, logged = join(me, folder), listen("r4d")
     for exact in (True, False):
         with Collectives(None, device, exact) as collectives:
             assert collectives.disabled

@@ -24,3 +24,16 @@ def same_bits(a, b):
     return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(
         *(x.flatten().clone().view(torch.uint8) for x in (a, b))
     )
+
+
+def normalised(total, residual, weight, eps, unit_offset=False):
+    """The norm's result and the new residual, in fp64."""
+    values = total.double() if residual is None else total.double() + residual.double()
+    gain = weight.double() + unit_offset
+    return values * gain / (values.square().mean(-1, keepdim=True) + eps).sqrt(), values
+
+
+def assert_rounded(got, exact, dtype=None):
+    """`got` is `exact`, rounded to `dtype` perhaps twice."""
+    info = torch.finfo(dtype or got.dtype)
+    torch.testing.assert_close(got.double(), exact, rtol=info.eps, atol=info.eps * 2**-6)

@@ -1,5 +1,9 @@
-"""r4d for PyTorch applications, with `torch.distributed` as the fallback."""
+"""r4d for PyTorch applications. Importing this registers the backend "r4d"."""
 
+from . import backend as _backend
 from .collectives import Collectives
+from .router import counts
 
-__all__ = ["Collectives"]
+__all__ = ["Collectives", "counts"]
+
+_backend.register()

@@ -1,12 +1,8 @@
-"""The choice between r4d and `torch.distributed`, made alike on all ranks."""
+"""The collectives of a process group, by r4d or else by `torch.distributed`."""
 
 import contextlib
-import functools
 import itertools
-import logging
 import math
-import os
-import re
 import warnings
 from collections.abc import Iterator
 from datetime import timedelta
@@ -16,34 +12,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
-from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.compiler import is_dynamo_compiling
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx import Proxy
 
-from .. import _comm_calls
 from .._library import parse_reduce
-from ..arrays import NAMES, U8, dtype_name, unwrapped
+from ..arrays import NAMES, unwrapped
 from ..communicator import Communicator
-from ..errors import InvalidArgument
-from . import machines, ops
+from ..errors import InvalidArgument, Unsupported
+from ..norm import Normed
+from . import norm, ops
 from .fallback import Fallback
+from .machines import Settings
 from .ops import is_traced
-
-_log = logging.getLogger("r4d")
-_is_quiet = os.environ.get("R4D_LOG", "").strip().lower() in (
-    "",
-    "0",
-    "false",
-    "no",
-    "off",
-    "error",
-)
-_log.addHandler(logging.NullHandler() if _is_quiet else logging.StreamHandler())
+from .router import REDUCING, Router
+from .tensors import check_fits, check_output, if_plain, into, plain_input
 
 _numbers = itertools.count()
-_MOST_REMEMBERED = 4096
-# Unbound methods are quicker to call.
-_is_contiguous, _is_conj, _is_neg = Tensor.is_contiguous, Tensor.is_conj, Tensor.is_neg
+_COLLECTIVES = {
+    "all_reduce": "allreduce",
+    "reduce_scatter": "reduce_scatter",
+    "all_gather": "all_gather",
+    "broadcast": "broadcast",
+    "allreduce_rmsnorm": "allreduce_rmsnorm",
+}
 
 
 class Collectives:
@@ -51,7 +43,8 @@ class Collectives:
 
     All ranks construct it together, and make the same calls on tensors of the same dtype, shape and
     kind of device. Strides and addresses may differ. `exact` covers r4d's route; the fallback's
-    sums are its own. `counts` says how many eager or captured calls took each route.
+    sums are its own. With `deterministic`, no reduction takes the fallback, so an element's bits do
+    not depend on the batch. `counts` says how many eager or captured calls took each route.
     """
 
     def __init__(
@@ -62,29 +55,33 @@ class Collectives:
         *,
         max_bytes: int = 8 << 20,
         timeout: float | timedelta | None = None,
+        deterministic: bool = False,
+        tuning: str | None = None,
     ) -> None:
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise InvalidArgument(f'the mesh has {group.ndim} dimensions; give one: mesh["tp"]')
+            group, device = group.get_group(), group.device_type if device is None else device
         group = dist.group.WORLD if group is None else group
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise InvalidArgument("this process is not a member of the group")
         self.device = _full_device(device)
-        is_gpu = isinstance(self.device, torch.device) and self.device.type == "cuda"
-        with torch.cuda.device(self.device if is_gpu else -1):
-            self._machines = machines.connect(group, self.device, exact, max_bytes, timeout)
-        if self._machines.local is None:
-            warning = f"r4d is not used for this process group: {self._machines.reason}"
+        settings = Settings(exact, max_bytes, timeout, deterministic, tuning)
+        router = self._router = Router(group, self.device, settings)
+        router.start()
+        if router.communicator is None and settings.deterministic:
+            raise Unsupported(f"deterministic=True needs r4d, but {router.machines.reason}")
+        if router.machines.local is None:
+            warning = f"r4d is not used for this process group: {router.machines.reason}"
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
-        self.communicator: Communicator | None = (
-            None if self._machines.reason else self._machines.local
-        )
+        self.communicator: Communicator | None = router.communicator
         self.disabled = self.communicator is None
+        self.counts = router.counts
         self._quick_sum: Any = self.communicator and self.communicator._quick_sum
-        self.counts = {"r4d": 0, "fallback": 0}
+        self._served_sums = router.served_sums
         self._fallback = Fallback(group, self.device)
-        self._reasons: dict[tuple[Any, ...], str] = {}
-        self._served_sums: set[tuple[torch.dtype, int]] = set()
-        self._logged: set[str] = set()
-        self._number, self._process = next(_numbers), os.getpid()
+        self._number = next(_numbers)
         ops.LIVE[self._number] = self
 
     def all_reduce(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor:
@@ -131,51 +128,107 @@ class Collectives:
             self._broadcast(x, root)
         return x
 
-    # The ops come back to the next four.
+    def allreduce_rmsnorm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float = 1e-6,
+        *,
+        unit_offset: bool = False,
+        fp8: bool = False,
+        scale: Tensor | None = None,
+        group_size: int | None = None,
+    ) -> Normed:
+        """`Communicator.allreduce_rmsnorm`, or else an all-reduce and the same formula in torch."""
+        arguments = x, residual, weight, eps, unit_offset, fp8, scale, group_size
+        if not is_traced(x):
+            return self._allreduce_rmsnorm(*arguments)
+        ops.refuse_if_untraceable(x)
+        results = ops.allreduce_rmsnorm(*arguments, self._number, ops.REVISION)
+        return Normed(results[0], results[1], results[2] if fp8 and scale is None else scale)
+
+    def barrier(self) -> None:
+        """Later work on the current stream waits until every rank is here."""
+        self.counts["fallback" if self.communicator is None else "r4d"] += 1
+        (self.communicator or self._fallback).barrier()
+
+    def serves(self, collective: str, x: Tensor, op: Any = "sum") -> bool:
+        """Whether r4d would run the method called `collective` on `x`. All ranks get one answer."""
+        if (name := _COLLECTIVES.get(str(collective).strip().lower())) is None:
+            raise InvalidArgument(f"collective is {collective!r}; give one of {[*_COLLECTIVES]}")
+        if ops.is_symbolic(x):
+            return not self.disabled
+        return not self._router.declines(name, x, op if name in REDUCING else "sum")
+
+    # The ops come back to the next five.
 
     def _all_reduce(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
-        x = _input(x)
-        out = _checked(out, x, x.numel())
-        if comm := self._route("allreduce", x, op):
-            if op == "sum":
-                self._served_sums.add((x.dtype, x.numel()))
-            return _into(out, comm.all_reduce(x, _if_plain(out), op))
+        x = plain_input(x)
         if self._sums_in_three_steps(x, op):
-            return _into(out, self._three_steps(x))
-        return _into(out, self._fallback.all_reduce(x, op))
+            return into(out, self._three_steps(x, out))
+        self._refuse_if_deterministic("allreduce", x, op)
+        if (result := self._router.all_reduce(x, out, op)) is not None:
+            return result
+        return into(out, self._fallback.all_reduce(x, op, if_plain(out)))
 
     def _reduce_scatter(self, x: Tensor, out: Tensor | None, op: Any) -> Tensor:
-        x = _input(x)
-        out = _checked(out, x, x.numel() // self.world_size)
-        if comm := self._route("reduce_scatter", x, op):
-            return _into(out, comm.reduce_scatter(x, _if_plain(out), op))
-        return _into(out, self._fallback.reduce_scatter(x, op))
+        x = plain_input(x)
+        self._refuse_if_deterministic("reduce_scatter", x, op)
+        if (result := self._router.reduce_scatter(x, out, op)) is not None:
+            return result
+        return into(out, self._fallback.reduce_scatter(x, op))
 
     def _all_gather(self, x: Tensor, out: Tensor | None) -> Tensor:
-        x = _input(x)
-        out = _checked(out, x, x.numel() * self.world_size)
-        if comm := self._route("all_gather", x):
-            return _into(out, comm.all_gather(x, _if_plain(out)))
-        return _into(out, self._fallback.all_gather(x))
+        x = plain_input(x)
+        if (result := self._router.all_gather(x, out)) is not None:
+            return result
+        return into(out, self._fallback.all_gather(x))
 
     def _broadcast(self, x: Tensor, root: int) -> None:
         x = unwrapped("x", x)
-        plain = _plain(x)
-        (self._route("broadcast", x) or self._fallback).broadcast(plain, root)
-        if self.rank != root:
-            _into(x, plain)
+        if self._router.broadcast(x, root) is None:
+            self._fallback.broadcast(copied := plain_input(x), root)
+            if self.rank != root:
+                into(x, copied)
+
+    def _allreduce_rmsnorm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        unit_offset: bool,
+        fp8: bool,
+        scale: Tensor | None,
+        group_size: int | None,
+    ) -> Normed:
+        norm.check(x, residual, weight, eps, fp8, scale, group_size)
+        form: dict[str, Any] = {
+            "unit_offset": unit_offset,
+            "fp8": fp8,
+            "scale": scale,
+            "group_size": group_size,
+        }
+        fused = self._router.allreduce_rmsnorm(x, residual, weight, eps, **form)
+        if fused is not None:
+            return fused
+        total = self._all_reduce(x, None, "sum")
+        with torch.no_grad():
+            return norm.rmsnorm(total, residual, weight, eps, **form)
 
     def should_custom_ar(self, x: Tensor) -> bool:
         """Whether r4d would serve a sum of `x`."""
         if ops.is_symbolic(x):
             return not self.disabled
-        return not self._reason("allreduce", x, "sum")
+        return not self._router.declines("allreduce", x)
 
     def custom_all_reduce(self, x: Tensor) -> Tensor | None:
         """The sum by r4d, or None: the application then uses its own fallback."""
         if self.should_custom_ar(x):
             return self.all_reduce(x)
         if not ops.is_symbolic(x):
+            self._refuse_if_deterministic("allreduce", x, "sum")
             self.counts["fallback"] += 1
         return None
 
@@ -187,121 +240,56 @@ class Collectives:
 
     def check(self) -> None:
         """Raises if one of r4d's kernels that has run has failed. It does not synchronise."""
-        if self._machines.local is not None:
-            self._machines.local.check()
+        self._router.check()
+
+    def abort(self) -> None:
+        """Ends r4d's waits on this rank and its peers, for good. Any thread may call it."""
+        self._router.abort()
 
     def close(self) -> None:
         """Frees r4d's memory. All ranks call it, and later calls take the fallback.
 
         Having closed, it raises any failure that no call has raised yet.
         """
-        try:
-            if self._machines.local is not None:
-                self._machines.local.close()
-        finally:
-            across = self._machines.across
-            self._machines = machines.Machines(None, None, "r4d has been closed")
-            self.communicator, self.disabled = None, True
-            self._forget()
-            if across is not None and dist.is_initialized() and os.getpid() == self._process:
-                dist.destroy_process_group(across)
+        self.communicator, self.disabled = None, True
+        self._router.close()
 
     def __enter__(self) -> "Collectives":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if kind is not None and self._machines.local is not None:
-            # It may be closed already, or be a forked child's copy.
-            with contextlib.suppress(InvalidArgument):
-                self._machines.local.abort()
+        if kind is not None:
+            self.abort()
         self.close()
 
-    def _forget(self) -> None:
-        self._reasons.clear()
-        self._served_sums.clear()
-
-    def _route(self, collective: str, x: Tensor, op: Any = "sum") -> Communicator | None:
-        if self._reason(collective, x, op):
-            self.counts["fallback"] += 1
-            return None
-        self.counts["r4d"] += 1
-        return self.communicator
-
-    def _reason(self, collective: str, x: Tensor, op: Any) -> str:
-        """Why r4d declines, or nothing. It may depend only on what is alike on all ranks."""
-        question = collective, x.dtype, x.numel(), x.is_cuda, op
-        reason = self._reasons.get(question)
-        if reason is None:
-            if len(self._reasons) >= _MOST_REMEMBERED:
-                self._forget()
-            reason = self._reasons[question] = self._ask(collective, x, op)
-            # One cause is one line, whatever figures it quotes for each size.
-            gist = collective + re.sub(r"\b\d+\b", "", reason)
-            if reason and gist not in self._logged:
-                self._logged.add(gist)
-                _log.warning(
-                    "r4d: %s of %d %s falls back to torch.distributed: %s",
-                    collective,
-                    x.numel(),
-                    x.dtype,
-                    reason,
-                )
-        return reason
-
-    def _ask(self, collective: str, x: Tensor, op: Any) -> str:
-        parse_reduce(op)
-        if self.communicator is None:
-            return self._machines.reason
-        if x.device.type != self.device.type:
-            return f"the tensor is on {x.device.type}, and the communicator on {self.device.type}"
-        reduces = collective in ("allreduce", "reduce_scatter")
-        is_served = functools.partial(_comm_calls.is_served, self.communicator._handle, collective)
-        if reduces and (name := dtype_name(x.dtype)) in NAMES:
-            if is_served(x.numel(), NAMES.index(name), parse_reduce(op)):
-                return ""
-        elif not reduces and is_served(x.nbytes, U8, 0):
-            return ""
-        return self._explain(self.communicator, collective, x, op if reduces else None)
-
-    @staticmethod
-    def _explain(communicator: Communicator, collective: str, x: Tensor, op: Any) -> str:
-        geometry = (
-            {"dtype": x.dtype, "numel": x.numel(), "reduce": op}
-            if op is not None
-            else {"dtype": "u8", "numel": x.nbytes}
-        )
-        # This lists the refusal in `r4d.selections()`.
-        communicator.select(collective, **geometry)
-        return next(
-            v["reason"]
-            for v in communicator.explain(collective, **geometry)
-            if v["name"].startswith(collective)
-        )
+    def _refuse_if_deterministic(self, collective: str, x: Tensor, op: Any) -> None:
+        router = self._router
+        if router.settings.deterministic and (reason := router.declines(collective, x, op)):
+            raise Unsupported(f"with deterministic=True only r4d may reduce, but {reason}")
 
     def _sums_in_three_steps(self, x: Tensor, op: Any) -> bool:
         # Machines may differ in their links, so `select`, which each would ask alone, has no say.
-        is_known = (
-            str(x.dtype).removeprefix("torch.") in NAMES and x.device.type == self.device.type
-        )
         return (
-            self._machines.across is not None
-            and is_known
+            self._router.machines.across is not None
+            and str(x.dtype).removeprefix("torch.") in NAMES
+            and x.device.type == self.device.type
             and parse_reduce(op) == 0
             and x.numel() > 0
         )
 
-    def _three_steps(self, x: Tensor) -> Tensor:
+    def _three_steps(self, x: Tensor, out: Tensor | None) -> Tensor:
         """Only one shard from each rank crosses between the machines."""
-        local, flat = self._machines.local, x.view(-1)
+        check_output(out, x, x.numel())
+        machines, flat = self._router.machines, x.view(-1)
+        local = machines.local
         assert local is not None
         self.counts["r4d"] += 1
         if len(flat) % local.world_size:
             padded = flat.new_zeros(math.ceil(len(flat) / local.world_size) * local.world_size)
             padded[: len(flat)] = flat
             flat = padded
-        shard = Fallback(self._machines.across, self.device).all_reduce(
-            local.reduce_scatter(flat), "sum"
-        )
+        shard = local.reduce_scatter(flat)
+        shard = Fallback(machines.across, self.device).all_reduce(shard, "sum", shard)
         return local.all_gather(shard)[: x.numel()].view(x.shape)
 
 
@@ -324,45 +312,6 @@ def _op_name(op: Any) -> str:
     return op if isinstance(op, str) else str(op.name)
 
 
-def _input(x: Tensor) -> Tensor:
-    if type(x) is not Tensor or is_functorch_wrapped_tensor(x):
-        x = unwrapped("x", x)
-    return x if _is_contiguous(x) and not _is_conj(x) and not _is_neg(x) else _plain(x)
-
-
-def _is_plain(x: Tensor) -> bool:
-    return bool(_is_contiguous(x) and not _is_conj(x) and not _is_neg(x))
-
-
-def _plain(x: Tensor) -> Tensor:
-    return x if _is_plain(x) else x.resolve_conj().resolve_neg().contiguous()
-
-
-def _if_plain(out: Tensor | None) -> Tensor | None:
-    is_plain = out is not None and _is_contiguous(out) and not (_is_conj(out) or _is_neg(out))
-    return out if is_plain else None
-
-
-def _checked(out: Tensor | None, x: Tensor, numel: int) -> Tensor | None:
-    if out is None:
-        return None
-    if type(out) is not Tensor or is_functorch_wrapped_tensor(out):
-        unwrapped("out", out)
-    # A `torch.device` takes longer to make than these numbers do.
-    is_alike = out.dtype is x.dtype and out.get_device() == x.get_device() and not out.is_meta
-    if not is_alike or out.numel() != numel:
-        _check_fits(out, x, numel)
-    return out
-
-
-def _check_fits(out: Tensor, x: Tensor, numel: int) -> None:
-    if out.dtype != x.dtype or out.numel() != numel or out.device != x.device:
-        raise InvalidArgument(
-            f"out has {out.numel()} {out.dtype} on {out.device}, "
-            f"but the result has {numel} {x.dtype} on {x.device}"
-        )
-
-
 def _traced(op: Any, x: Tensor, out: Tensor | None, times: int, over: int, *rest: Any) -> Tensor:
     """Calls one of `ops`, whose result has `times / over` as many elements as `x`."""
     ops.refuse_if_untraceable(x)
@@ -371,9 +320,5 @@ def _traced(op: Any, x: Tensor, out: Tensor | None, times: int, over: int, *rest
     if isinstance(x, Proxy) or isinstance(out, Proxy):
         torch._assert(out.dtype == x.dtype, "out must have the dtype of x")
     else:
-        _check_fits(out, x, x.numel() * times // over)
-    return _into(out, op(x, *rest, ops.REVISION))
-
-
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
-    return result if out is None or out is result else out.copy_(result.view(out.shape))
+        check_fits(out, x, x.numel() * times // over)
+    return into(out, op(x, *rest, ops.REVISION))

@@ -26,8 +26,15 @@ class Fallback:
         # An NCCL group cannot carry a CPU tensor, so that goes by way of this rank's GPU.
         self._detour = None if "cpu" in served else device
 
-    def all_reduce(self, x: torch.Tensor, op: Any) -> torch.Tensor:
-        return self._reduce(x, op, scatters=False).view(x.shape)
+    def all_reduce(self, x: torch.Tensor, op: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Gives `out` if the backend could reduce in it. With `out=x` nothing is then copied."""
+        if out is None:
+            return self._reduce(x, op, scatters=False).view(x.shape)
+        flat = out.detach().view(-1)
+        if flat.data_ptr() != x.data_ptr():
+            flat.copy_(x.view(-1))
+        total = self._reduce(flat, op, scatters=False, in_place=True)
+        return out if total.data_ptr() == flat.data_ptr() else total
 
     def reduce_scatter(self, x: torch.Tensor, op: Any) -> torch.Tensor:
         return self._reduce(x, op, scatters=True).view(len(x) // self.world_size, *x.shape[1:])
@@ -46,10 +53,15 @@ class Fallback:
         if carried is not x:
             x.copy_(carried)
 
+    def barrier(self) -> None:
+        dist.barrier(self.group)
+
     def _carried(self, x: torch.Tensor) -> torch.Tensor:
         return x.to(self._detour) if self._detour and x.is_cpu else x
 
-    def _reduce(self, x: torch.Tensor, op: Any, scatters: bool) -> torch.Tensor:
+    def _reduce(
+        self, x: torch.Tensor, op: Any, scatters: bool, in_place: bool = False
+    ) -> torch.Tensor:
         name, flat = _OPS[parse_reduce(op)], self._carried(x).view(-1)
         # No backend has u64. As i64 it wraps alike, and with the top bit flipped it sorts alike.
         flip = _TOP_BIT if x.dtype == torch.uint64 and name in ("MIN", "MAX") else 0
@@ -58,7 +70,8 @@ class Fallback:
         else:
             is_fp8 = x.is_floating_point() and x.itemsize == 1
             total = flat.to(
-                torch.float32 if is_fp8 else _WIDER.get(x.dtype, x.dtype), copy=not scatters
+                torch.float32 if is_fp8 else _WIDER.get(x.dtype, x.dtype),
+                copy=not (scatters or in_place),
             )
 
         # Not every backend has an average.

@@ -13,6 +13,17 @@ from ..errors import Error, InvalidArgument, Mismatch, Unsupported
 
 
 @dataclass
+class Settings:
+    """As the application gave them, until `connect` turns the two switches into booleans."""
+
+    exact: Any = True
+    max_bytes: Any = None
+    timeout: Any = None
+    deterministic: Any = False
+    tuning: Any = None
+
+
+@dataclass
 class Machines:
     local: Communicator | None
     """Among the ranks of this machine. Every rank of the group has one, or none has."""
@@ -22,34 +33,41 @@ class Machines:
     """Why no one communicator covers the group; empty if one does."""
 
 
-def connect(
-    group: Any, device: torch.device | InvalidArgument, exact: Any, max_bytes: Any, timeout: Any
-) -> Machines:
+def connect(group: Any, device: torch.device | InvalidArgument, settings: Settings) -> Machines:
     """All ranks call together, and come to the same verdict, or all raise the same error.
 
     A bad setting on any rank is such an error. In place of a device, a rank may bring its own.
     """
 
     def gather(mine: Any) -> list[Any]:
-        everyones = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyones, mine, group)
+        everyones = [None] * group.size()
+        # gloo's threads cannot write to a tensor that was made in inference mode.
+        with torch.inference_mode(False):
+            dist.all_gather_object(everyones, mine, group)
         return everyones
 
     refusal = device if isinstance(device, InvalidArgument) else None
     try:
-        exact = _settings.switch("exact", exact)
-        _settings.byte_count("max_bytes", max_bytes), _settings.milliseconds(timeout)
+        settings.exact = _settings.switch("exact", settings.exact)
+        settings.deterministic = _settings.switch("deterministic", settings.deterministic)
+        _settings.byte_count("max_bytes", settings.max_bytes)
+        _settings.milliseconds(settings.timeout)
+        if settings.deterministic and not settings.exact:
+            raise InvalidArgument("deterministic=True needs exact=True")
     except InvalidArgument as error:
-        refusal, exact = error, True
-    ids, names, exacts, refusals = zip(
-        *gather((queries.machine_id(), secrets.token_hex(), exact, refusal)), strict=True
+        refusal = error
+    switches = settings.exact is True, settings.deterministic is True
+    ids, names, exacts, deterministics, refusals = zip(
+        *gather((queries.machine_id(), secrets.token_hex(), *switches, refusal)), strict=True
     )
     for rank, refusal in enumerate(refusals):
         if refusal is not None:
             raise InvalidArgument(f"on rank {rank}, {refusal}")
+    if len(set(deterministics)) > 1:
+        raise Mismatch("only some of the ranks have deterministic=True")
     assert isinstance(device, torch.device)
     members = {machine: [r for r, theirs in enumerate(ids) if theirs == machine] for machine in ids}
-    rank = dist.get_rank(group)
+    rank = group.rank()
     neighbours, sizes = members[ids[rank]], {len(ranks) for ranks in members.values()}
     spans = f"the group spans {len(members)} machines" if len(members) > 1 else ""
     if spans and (any(exacts) or len(sizes) > 1 or sizes == {1}):
@@ -59,7 +77,7 @@ def connect(
     try:
         if device.type not in ("cpu", "cuda"):
             raise Unsupported(f"r4d does not run on {device.type}")
-        options = {"exact": exact, "max_bytes": max_bytes, "timeout": timeout}
+        options = {k: v for k, v in vars(settings).items() if k != "deterministic"}
         name = names[neighbours[0]]
         local = Communicator(place, len(neighbours), device, rendezvous=name, **options)
     except Error as error:

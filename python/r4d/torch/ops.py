@@ -15,6 +15,8 @@ from torch.overrides import has_torch_function_unary
 from .._tracing import refuse_jit_trace
 from ..arrays import refuse_transforms, unwrapped
 from ..errors import InvalidArgument
+from ..norm import scale_shape
+from .norm import FP8
 
 # An op takes only plain values, so it finds its `Collectives` by number.
 LIVE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -94,6 +96,33 @@ def _broadcast_copy(x: Tensor, group: int, root: int, revision: int = 0) -> Tens
     return copy
 
 
+def _allreduce_rmsnorm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    unit_offset: bool,
+    fp8: bool,
+    scale: Tensor | None,
+    group_size: int | None,
+    group: int,
+    revision: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The third result is empty unless the call computes scales."""
+    out, residual, scales = _live(group)._allreduce_rmsnorm(
+        x, residual, weight, eps, unit_offset, fp8, scale, group_size
+    )
+    has_scales = fp8 and scale is None
+    return out, residual, scales if has_scales else x.new_empty(0, dtype=torch.float32)
+
+
+def _fake_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    fp8, scale, group_size = arguments[4:7]
+    out = x.new_empty(x.shape, dtype=FP8 if fp8 else x.dtype)
+    scales = scale_shape(x.shape, fp8, scale, group_size) or 0
+    return out, x.new_empty(x.shape), x.new_empty(scales, dtype=torch.float32)
+
+
 @functools.cache
 def _keep_order_in_inductor(op: Any) -> None:
     """Makes each call of `op` depend on the ordered op before it, in Inductor's schedule.
@@ -147,5 +176,6 @@ all_gather = _define(
     ),
 )
 broadcast_copy = _define(_broadcast_copy, lambda x, *_: x.new_empty(x.shape))
+allreduce_rmsnorm = _define(_allreduce_rmsnorm, _fake_norm)
 # For graphs that were exported with it.
 broadcast = _define(_broadcast, lambda x, group, root: None, mutates=("x",))

@@ -1,0 +1,132 @@
+"""r4d for one of an engine's process groups, and the error check over all of them."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import Error
+from ..norm import Normed
+from ..torch.machines import Settings
+from ..torch.router import Router
+
+# For larger batches the fused norm, a one-shot, gains nothing over an all-reduce and a norm.
+MOST_FUSED_BYTES = 512 << 10
+
+_open: list["Group"] = []
+# vLLM checks from a thread of its own, while the main thread may be closing a group.
+_closing = threading.Lock()
+
+
+class Group(Router):
+    """`coordinator` is the engine's `GroupCoordinator`, which vLLM and SGLang have in common.
+
+    In deterministic mode r4d takes every sum of a dtype that it has. If r4d cannot start, the
+    engine keeps all of the group's calls, and its own deterministic mode applies.
+    """
+
+    def __init__(self, coordinator: Any, deterministic: bool, log: logging.Logger) -> None:
+        settings = Settings(deterministic=deterministic)
+        super().__init__(coordinator.cpu_group, coordinator.device, settings, self._report)
+        self.name, self.rank, self._log = coordinator.unique_name, coordinator.rank_in_group, log
+        _open.append(self)
+        # This group is always used, and the engine has yet to measure the free memory.
+        if self.name.partition(":")[0] == "tp":
+            self.start()
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor | None:
+        return super().all_gather(x, out) if self.fits("all_gather", x, out) else None
+
+    def reduce_scatter(
+        self, x: Tensor, out: Tensor | None = None, op: Any = "sum"
+    ) -> Tensor | None:
+        return super().reduce_scatter(x, out, op) if self.fits("reduce_scatter", x, out) else None
+
+    def all_gatherv(
+        self, x: Tensor, sizes: Sequence[int] | None, out: Tensor | None = None
+    ) -> Tensor | None:
+        if _are_equal(sizes):
+            return self.all_gather(x, out)
+        self.counts["fallback"] += 1
+        return None
+
+    def all_gatherv_each(
+        self, inputs: Sequence[Tensor], sizes: Sequence[int] | None
+    ) -> list[Any] | None:
+        """Gathers all of the inputs, or none."""
+        if _are_equal(sizes) and not any(self.declines("all_gather", x) for x in inputs):
+            return [self.all_gather(x) for x in inputs]
+        self.counts["fallback"] += len(inputs)
+        return None
+
+    def reduce_scatterv(
+        self, x: Tensor, sizes: Sequence[int] | None, out: Tensor | None = None
+    ) -> Tensor | None:
+        if _are_equal(sizes):
+            return self.reduce_scatter(x, out)
+        if not self.settings.deterministic:
+            self.counts["fallback"] += 1
+            return None
+        # The batch decides whether the sizes are equal, so both cases must give the same bits.
+        if (total := self.all_reduce(x)) is None:
+            return None
+        shard = total.split(sizes)[self.rank]
+        return shard.clone() if out is None else out.copy_(shard)
+
+    def fused_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, **form: Any
+    ) -> Normed | None:
+        """Deterministic mode fuses nothing, since the engine's own norm rounds differently."""
+        if x.nbytes > MOST_FUSED_BYTES or self.settings.deterministic:
+            return None
+        return self.allreduce_rmsnorm(x, residual, weight, eps, **form)
+
+    def close(self) -> None:
+        """A failure is logged, since the engine must go on to close its other groups."""
+        with _closing:
+            if self in _open:
+                _open.remove(self)
+        try:
+            super().close()
+        except Error as error:
+            self._log.error("r4d had failed in the group %s: %s", self.name, error)
+
+    def _report(self, reason: str) -> None:
+        if self.rank != 0:
+            return
+        if reason:
+            self._log.warning("r4d is not used for the group %s: %s", self.name, reason)
+            return
+        assert self.communicator is not None
+        self._log.info(
+            "r4d serves the all-reduce, all-gather and reduce-scatter of the group %s: "
+            "%d ranks, link %s%s",
+            self.name,
+            self.world_size,
+            self.communicator.link,
+            ", deterministic" if self.settings.deterministic else "",
+        )
+
+
+def _are_equal(sizes: Sequence[int] | None) -> bool:
+    return sizes is None or len(set(sizes)) == 1
+
+
+def check_all(wait: bool = False) -> None:
+    """Raises if a kernel has failed in any group. With `wait`, it first waits for the kernels.
+
+    A graph's replay never enters Python, so without this a failure would be silent NaN.
+    """
+    with _closing:
+        try:
+            for group in _open:
+                group.synchronize() if wait else group.check()
+        except Error:
+            # Later checks must find this cause first, and not the aborts that follow from it.
+            _open.insert(0, _open.pop(_open.index(group)))
+            # This rank makes no more calls, so its peers in other groups must not wait for it.
+            for group in _open:
+                group.abort()
+            raise

@@ -1,0 +1,227 @@
+"""Runs a process group's calls on r4d where r4d serves them, and declines the others."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _comm_calls
+from .._library import parse_reduce
+from ..arrays import NAMES, U8, dtype_name, unwrapped
+from ..communicator import Communicator
+from ..errors import InvalidArgument
+from ..norm import Normed
+from . import machines
+from .tensors import check_output, if_plain, into, plain_input
+
+_log = logging.getLogger("r4d")
+_is_quiet = os.environ.get("R4D_LOG", "").strip().lower() in (
+    "",
+    "0",
+    "false",
+    "no",
+    "off",
+    "error",
+)
+_log.addHandler(logging.NullHandler() if _is_quiet else logging.StreamHandler())
+
+_MOST_REMEMBERED = 4096
+_NORM = "allreduce_rmsnorm"
+REDUCING = ("allreduce", "reduce_scatter")
+_every_routers_counts: list[dict[str, int]] = []
+
+
+def counts() -> dict[str, int]:
+    """This process's eager and captured calls, by the route that they took."""
+    routes = ("r4d", "fallback")
+    return {route: sum(each[route] for each in _every_routers_counts) for route in routes}
+
+
+class Router:
+    """The part that `Collectives`, the backend and the engines' plugins share.
+
+    Each collective gives None if r4d declines it, and all ranks decline alike. The communicator is
+    created by `start`, or else by the first call that r4d could serve.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        device: Any,
+        settings: machines.Settings,
+        on_start: Callable[[str], object] = str,
+    ) -> None:
+        """`on_start` gets the reason why r4d is not used, which is empty if r4d has started."""
+        self.device, self.world_size, self.settings = device, group.size(), settings
+        self.machines = machines.Machines(None, None, "")
+        self.communicator: Communicator | None = None
+        self.counts = {"r4d": 0, "fallback": 0}
+        _every_routers_counts.append(self.counts)
+        self.served_sums: set[tuple[torch.dtype, int]] = set()
+        """The dtypes and lengths whose sums may go straight to the communicator."""
+        self._group, self._on_start, self._process = group, on_start, os.getpid()
+        self._reasons: dict[tuple[Any, ...], str] = {}
+        self._logged: set[str] = set()
+
+    def start(self) -> None:
+        """All ranks call together. Starting again does nothing."""
+        if self.communicator is not None or self.machines.reason:
+            return
+        is_gpu = isinstance(self.device, torch.device) and self.device.type == "cuda"
+        with torch.cuda.device(self.device if is_gpu else -1):
+            if is_gpu and torch.cuda.is_current_stream_capturing():
+                # r4d stays off, or one rank's graph could meet another's eager call on r4d.
+                reason = "the group's first call came in a graph capture; warm it up first"
+                self.machines = machines.Machines(None, None, reason)
+            else:
+                self.machines = machines.connect(self._group, self.device, self.settings)
+        self.communicator = None if self.machines.reason else self.machines.local
+        self._group = None
+        self._on_start(self.machines.reason)
+
+    def all_reduce(self, x: Tensor, out: Tensor | None = None, op: Any = "sum") -> Tensor | None:
+        check_output(out, x, x.numel())
+        if not (comm := self._route("allreduce", x, op)):
+            return None
+        if op == "sum":
+            self.served_sums.add((x.dtype, x.numel()))
+        return into(out, comm.all_reduce(plain_input(x), if_plain(out), op))
+
+    def reduce_scatter(
+        self, x: Tensor, out: Tensor | None = None, op: Any = "sum"
+    ) -> Tensor | None:
+        check_output(out, x, x.numel() // self.world_size)
+        comm = self._route("reduce_scatter", x, op)
+        return comm and into(out, comm.reduce_scatter(plain_input(x), if_plain(out), op))
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor | None:
+        check_output(out, x, x.numel() * self.world_size)
+        comm = self._route("all_gather", x)
+        return comm and into(out, comm.all_gather(plain_input(x), if_plain(out)))
+
+    def broadcast(self, x: Tensor, root: int) -> Tensor | None:
+        if not (comm := self._route("broadcast", x)):
+            return None
+        copied = comm.broadcast(plain_input(x), root)
+        return x if comm.rank == root else into(unwrapped("x", x), copied)
+
+    def allreduce_rmsnorm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, **form: Any
+    ) -> Normed | None:
+        """A refusal is not counted, since the caller goes on to ask for the all-reduce alone."""
+        has_dtypes = weight.dtype in (x.dtype, torch.float32) and (
+            residual is None or residual.dtype == x.dtype
+        )
+        if not has_dtypes or form.get("group_size") not in (None, 128) or self.declines(_NORM, x):
+            return None
+        assert self.communicator is not None
+        self.counts["r4d"] += 1
+        residual = None if residual is None else plain_input(residual)
+        arrays = plain_input(x), residual, plain_input(weight)
+        return self.communicator.allreduce_rmsnorm(*arrays, eps, **form)
+
+    def fits(self, collective: str, x: Tensor, out: Tensor | None) -> bool:
+        """Whether `out` has the result's dtype and size. NCCL's callers may pass a larger one."""
+        gathered = self.world_size if collective == "all_gather" else 1
+        scattered = self.world_size if collective == "reduce_scatter" else 1
+        return out is None or (
+            out.dtype == x.dtype and out.numel() * scattered == x.numel() * gathered
+        )
+
+    def declines(self, collective: str, x: Tensor, op: Any = "sum") -> str:
+        """Why r4d declines, or nothing. It may depend only on what is alike on all ranks."""
+        size = x.shape if collective == _NORM else x.numel()
+        question = collective, x.dtype, size, x.is_cuda, op
+        reason = self._reasons.get(question)
+        if reason is None:
+            if len(self._reasons) >= _MOST_REMEMBERED:
+                self._forget()
+            reason = self._reasons[question] = self._ask(collective, x, op)
+            # One cause is one line, whatever figures it quotes for each size.
+            gist = collective + re.sub(r"\b\d+\b", "", reason)
+            if reason and gist not in self._logged:
+                self._logged.add(gist)
+                line = "r4d: %s of %d %s takes the fallback: %s"
+                _log.warning(line, collective, x.numel(), x.dtype, reason)
+        return reason
+
+    def declines_norm(self, dtype: torch.dtype, rows: int, cols: int) -> str:
+        self.start()
+        if self.communicator is None:
+            return self.machines.reason
+        # The fused and the separate norm round differently, so the batch must not choose.
+        rows = 1 if self.settings.deterministic else rows
+        geometry = {"dtype": dtype, "rows": rows, "cols": cols}
+        return "" if self.communicator.select(_NORM, **geometry) else self._explain(_NORM, geometry)
+
+    def check(self) -> None:
+        if self.machines.local is not None:
+            self.machines.local.check()
+
+    def synchronize(self) -> None:
+        if self.machines.local is not None:
+            self.machines.local.synchronize()
+
+    def abort(self) -> None:
+        # The communicator may be closed already, or be a forked child's copy.
+        with contextlib.suppress(InvalidArgument):
+            if self.machines.local is not None:
+                self.machines.local.abort()
+
+    def close(self) -> None:
+        try:
+            if self.machines.local is not None:
+                self.machines.local.close()
+        finally:
+            across = self.machines.across
+            self.machines = machines.Machines(None, None, "r4d has been closed")
+            self.communicator = self._group = None
+            self._forget()
+            if across is not None and dist.is_initialized() and os.getpid() == self._process:
+                dist.destroy_process_group(across)
+
+    def _forget(self) -> None:
+        self._reasons.clear()
+        self.served_sums.clear()
+
+    def _route(self, collective: str, x: Tensor, op: Any = "sum") -> Communicator | None:
+        if self.declines(collective, x, op):
+            self.counts["fallback"] += 1
+            return None
+        self.counts["r4d"] += 1
+        return self.communicator
+
+    def _ask(self, collective: str, x: Tensor, op: Any) -> str:
+        reduce = parse_reduce(op)
+        if x.device.type != self.device.type:
+            return f"the tensor is on {x.device.type}, and the communicator on {self.device.type}"
+        if collective == _NORM:
+            cols = x.shape[-1] if x.dim() else 0
+            return self.declines_norm(x.dtype, x.numel() // max(cols, 1), cols)
+        self.start()
+        if self.communicator is None:
+            return self.machines.reason
+        is_served = functools.partial(_comm_calls.is_served, self.communicator._handle, collective)
+        if collective not in REDUCING:
+            in_bytes = {"dtype": "u8", "numel": x.nbytes}
+            return "" if is_served(x.nbytes, U8, 0) else self._explain(collective, in_bytes)
+        # A communicator runs a call that the route declines only for its speed.
+        if (name := dtype_name(x.dtype)) in NAMES and (
+            self.settings.deterministic or is_served(x.numel(), NAMES.index(name), reduce)
+        ):
+            return ""
+        return self._explain(collective, {"dtype": x.dtype, "numel": x.numel(), "reduce": op})
+
+    def _explain(self, collective: str, geometry: dict[str, Any]) -> str:
+        assert self.communicator is not None
+        # This lists the refusal in `r4d.selections()`.
+        self.communicator.select(collective, **geometry)
+        verdicts = self.communicator.explain(collective, **geometry)
+        return next(v["reason"] for v in verdicts if v["name"].startswith(collective))

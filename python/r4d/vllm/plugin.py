@@ -1,0 +1,36 @@
+"""Installs the hooks. Those that only a worker needs wait for the first process group."""
+
+import functools
+from typing import Any
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import GroupCoordinator
+
+from .._engines.groups import Group
+from .._engines.hooks import around, log_of
+from . import communicator, config
+
+
+def install() -> None:
+    around(VllmConfig, "_set_compile_ranges", config.set_compile_ranges)
+    around(VllmConfig, "compile_factors", config.compile_factors)
+    around(GroupCoordinator, "__init__", _create_group)
+
+
+def _create_group(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
+    original(self, *arguments, **keywords)
+    _install_in_worker()
+    if self.device_communicator is not None:
+        group = Group(self, envs.VLLM_BATCH_INVARIANT, log_of("vllm"))
+        communicator.put_in_front(group, self.device_communicator)
+
+
+@functools.cache
+def _install_in_worker() -> None:
+    """These modules may start CUDA as they load, which a process that forks must not do."""
+    from . import fusion, norm, steps
+
+    steps.install()
+    norm.install()
+    fusion.install()
