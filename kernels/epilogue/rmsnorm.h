@@ -130,7 +130,8 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
     return call.residual ? Io::load(call.residual, i)
                          : Pack{{kMinusZeros, kMinusZeros, kMinusZeros, kMinusZeros}};
   };
-  // fp32 weights take two packs. Only the first load is in flight while the thread waits for the sum.
+  // fp32 weights take two packs. Only the first load is in flight while the thread waits for the
+  // sum.
   const bool is_wide = call.fp32_weight;
   const auto first_weights = [&](u32 k) { return Io::load(call.weight, k << is_wide); };
   const auto all_weights = [&](u32 k, Pack first) {
@@ -175,7 +176,8 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
     k -= threads();
     const u32 i = row * packs + k;
     if (k + threads() < packs)
-      part = WeightedPack<Type>(weight_offset, sums[k], residual(i), all_weights(k, first_weights(k)));
+      part =
+          WeightedPack<Type>(weight_offset, sums[k], residual(i), all_weights(k, first_weights(k)));
     if (call.residual_out) Io::store(call.residual_out, i, part.residual_out);
     R4D_UNROLL
     for (float& value : part.weighted) value *= factor;

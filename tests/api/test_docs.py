@@ -31,6 +31,8 @@ def test_every_variable_is_on_one_page():
     build = "".join(map(read, ["build.rs", *ROOT.glob("toolchains/*.rs")]))
     names = set(re.findall(r'setting\("(R4D_\w+)"', build))
     names |= set(re.findall(r'"(R4D_\w+)"', read("src/settings.rs")))
+    plugins = "".join(map(read, ROOT.glob("python/r4d/*/__init__.py")))
+    names |= {f"R4D_{engine.upper()}" for engine in re.findall(r'should_load\("(\w+)"', plugins)}
     assert names == set(re.findall(r"`(R4D_\w+)`", read("docs/settings.md")))
 
 
@@ -170,8 +172,8 @@ def test_the_reference_has_all_of_r4d_torch():
     pytest.importorskip("torch")
     import r4d.torch
 
-    assert r4d.torch.__all__ == ["Collectives"]
-    check_in_reference(class_entries(r4d.torch.Collectives, "collectives"))
+    assert r4d.torch.__all__ == ["Collectives", "counts"]
+    check_in_reference(["`counts()`", *class_entries(r4d.torch.Collectives, "collectives")])
 
 
 def test_the_numbers_beside_nccls_are_the_headers():

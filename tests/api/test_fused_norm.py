@@ -58,7 +58,7 @@ def engine_forms(me):
     for seed, (shape, form) in enumerate(itertools.product(shapes, scales)):
         arena.clear(unaligned=(seed + me.rank) % 3 == 0)
         flags = {name: draw.random() < 0.5 for name in ("unit_offset", "has_residual", "in_place")}
-        is_wide = "is_static" not in form and "group_size" not in form or draw.random() < 0.5
+        is_wide = ("is_static" not in form and "group_size" not in form) or draw.random() < 0.5
         norm = Norm(*shape, draw.choice(["bf16", "fp16"]), fp32_weight=is_wide, **form, **flags)
         launch(me, comm, norm.load(me, arena, seed))
         digests = me.exchange(norm.verify())

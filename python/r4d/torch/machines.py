@@ -92,7 +92,5 @@ def connect(group: Any, device: torch.device | InvalidArgument, settings: Settin
     if not spans:
         return Machines(local, None, "")
     peers = [dist.get_global_rank(group, ranks[place]) for ranks in members.values()]
-    across = dist.new_group(
-        peers, backend=dist.get_backend_config(group), use_local_synchronization=True
-    )
+    across = dist.new_group(peers, backend=dist.get_backend(group), use_local_synchronization=True)
     return Machines(local, across, spans)

@@ -127,8 +127,8 @@ def _fake_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _keep_order_in_inductor(op: Any) -> None:
     """Makes each call of `op` depend on the ordered op before it, in Inductor's schedule.
 
-    Inductor means to do that itself, but files the dependency under a name that its scheduler never
-    looks up (as of PyTorch 2.13). Its pass that lowers peak memory then reorders the calls.
+    Inductor means to do that itself. But before PyTorch 2.15 it files the dependency under a name
+    that its scheduler never looks up, and its pass that lowers peak memory reorders the calls.
     """
     from torch._inductor.lowering import fallback_handler, lowerings
     from torch._inductor.virtualized import V
@@ -136,7 +136,9 @@ def _keep_order_in_inductor(op: Any) -> None:
     def lower(*arguments: Any) -> Any:
         graph, known = V.graph, len(V.graph.operations)
         result = fallback_handler(op, add_to_fallback_set=False)(*arguments)
-        if (previous := graph.effectful_ops.get(_EffectType.ORDERED)) is not None:
+        previous = graph.effectful_ops.get(_EffectType.ORDERED)
+        # PyTorch 2.15 has dropped this table, together with the fault.
+        if previous is not None and hasattr(graph, "additional_star_deps"):
             for operation in graph.operations[known:]:
                 graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
         return result

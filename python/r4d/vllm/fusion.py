@@ -75,7 +75,7 @@ def _static_fp8(normed: Node) -> tuple[list[Node], Node | None]:
     if steps[-1] is None:
         return [], None
     widened, scaled, at_least, at_most, narrowed = steps
-    inverse = scaled.args[-1] if scaled.args else None
+    inverse: Any = scaled.args[-1] if scaled.args else None
     if not (
         _is_call(widened, _convert, torch.float32)
         and _is_call(scaled, _aten.mul.Tensor, inverse)
