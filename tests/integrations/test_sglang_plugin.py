@@ -98,9 +98,23 @@ def check_norms(me, tp, device):
     assert tp.fused_allreduce_rmsnorm(x.float(), residual.float(), weight, 1e-5) is None
 
 
+def check_a_pipeline_stage(me, tp, device):
+    """The gather of what a stage receives stays off r4d. Each rank sends its slice to the next."""
+    gathered, before = torch.arange(6.0, device=device), counts()["r4d"]
+    # On the CPU, SGLang's own `all_gather` does not go by way of the method that r4d hooks.
+    slices = SimpleNamespace(world_size=me.world, rank_in_group=me.rank)
+    slices.all_gather = lambda x, dim: tp.all_gather_into_tensor(gathered, x) or gathered
+    sent = tp.send_tensor_dict({"ids": gathered.clone()}, all_gather_group=slices, async_send=True)
+    received = tp.recv_tensor_dict(all_gather_group=slices)
+    for send in sent:
+        send.work.wait()
+    assert received["ids"].tolist() == [4, 5, 0, 1, 2, 3] and counts()["r4d"] == before
+
+
 def ordinary(me, folder):
     device, tp, logged = start(me, folder)
     from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.runtime_context import get_parallel
 
     assert len(logged()) == (me.rank == 0) and all("r4d serves" in line for line in logged())
     check_collectives(me, tp, device)
@@ -111,6 +125,8 @@ def ordinary(me, folder):
     [joined] = tp.all_gatherv(torch.full((me.rank, 2), me.rank, device=device), [0, 1, 2])
     assert joined.tolist() == [[1, 1], [2, 2], [2, 2]] and counts()["r4d"] == 14
 
+    check_a_pipeline_stage(me, tp, device)
+
     me.barrier()
     if me.rank == 1:
         tp.r4d.abort()
@@ -120,7 +136,7 @@ def ordinary(me, folder):
             tp.all_reduce(torch.ones(4, device=device))
             tp.r4d.synchronize()
         for copy_done in (None, SimpleNamespace(synchronize=lambda: None)):
-            with pytest.raises(r4d.PeerFailed):
+            with get_parallel().override(pp_size=1), pytest.raises(r4d.PeerFailed):
                 Scheduler.process_batch_result(None, None, SimpleNamespace(copy_done=copy_done))
     me.barrier()
     communicator = tp.r4d.communicator

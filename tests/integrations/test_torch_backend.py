@@ -108,8 +108,10 @@ def the_rest(me, folder):
     dist.scatter(y := poisoned(x), inputs if rank == 2 else None, 2)
     assert torch.equal(y, x)
     ring = [(dist.isend, x, (rank + 1) % world), (dist.irecv, y := poisoned(x), (rank - 1) % world)]
-    for work in dist.batch_isend_irecv([dist.P2POp(*step) for step in ring]):
+    for work in dist.batch_isend_irecv(steps := [dist.P2POp(*step) for step in ring]):
         work.wait()
+    # PyTorch before 2.15 makes an NCCL group call only on this very class.
+    assert all(type(step.group) is dist.ProcessGroup for step in steps)
     assert torch.equal(y, inputs[rank - 1])
     assert gather(f"rank {rank}") == [f"rank {r}" for r in range(world)]
     dist.barrier()

@@ -46,6 +46,13 @@ def start(me, folder):
     platform.get_device_communicator_cls = classmethod(lambda _: gpu_class)
     platform.use_custom_op_collectives = classmethod(lambda _: True)
     platform.check_and_update_config = interface.Platform.check_and_update_config
+    # A multimodal model's module loads before the groups do, and imports this helper by name.
+    from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import (
+        fused_allreduce_gemma_rms_norm,
+    )
+    from vllm.model_executor.models import llama
+
+    llama.fused_allreduce_gemma_rms_norm = fused_allreduce_gemma_rms_norm
     plugins.load_general_plugins()
     r4d.vllm.register()
 
@@ -105,14 +112,14 @@ def check_collectives(me, tp):
 
 def check_helpers(me, settings):
     from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as gemma
     from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+    from vllm.model_executor.models import llama as model
     from vllm.models.common.ops import fused_allreduce_rms_norm as plain
 
     *inputs, residual = random_inputs(1, me.world + 1, (5, COLS), BF16, "cpu")
     helpers = {
         RMSNorm: plain.fused_allreduce_rms_norm,
-        GemmaRMSNorm: gemma.fused_allreduce_gemma_rms_norm,
+        GemmaRMSNorm: model.fused_allreduce_gemma_rms_norm,
     }
     for layer, helper in helpers.items():
         with set_current_vllm_config(settings):
@@ -156,6 +163,7 @@ def check_a_rank_that_stops_calling(me, tp):
 
 def eager(me, folder):
     settings, tp, logged = start(me, folder)
+    from vllm.config import set_current_vllm_config
     from vllm.distributed import get_world_group, init_model_parallel_group
 
     assert type(tp.device_communicator).__name__ == "CudaCommunicator"
@@ -183,12 +191,17 @@ def eager(me, folder):
     assert me.rank or "spans 2 machines" in logged()[-1]
 
     del os.environ["R4D_HOST_ID"]
+    settings.parallel_config.enable_fault_tolerance = True
+    with set_current_vllm_config(settings):
+        tolerant = init_model_parallel_group([[0, 1, 2]], get_world_group().local_rank, "gloo")
+    assert not hasattr(tolerant.device_communicator, "r4d") and "fault tolerance" in logged()[-1]
+
     os.environ["R4D_TIMEOUT_MS"] = "1500"
     hasty = init_model_parallel_group([[0, 1, 2]], get_world_group().local_rank, "gloo")
     me.barrier()
     hasty.all_reduce(torch.ones(4))
     check_a_rank_that_stops_calling(me, hasty)
-    hasty.destroy(), spread.destroy(), stop()
+    hasty.destroy(), spread.destroy(), tolerant.destroy(), stop()
 
 
 def test_the_collectives_of_every_group_reach_r4d_and_a_failure_stops_the_step(cpu, tmp_path):

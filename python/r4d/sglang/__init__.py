@@ -16,6 +16,8 @@ _SIGNATURES: Signatures = {
         "GroupCoordinator.reduce_scatterv": "self, input_, output, sizes",
         "GroupCoordinator._reduce_scatterv": "self, output, input, sizes",
         "GroupCoordinator.fused_allreduce_rmsnorm": "self, input_, residual_inp_, weight_, eps",
+        "GroupCoordinator.recv_tensor_dict": None,
+        "GroupCoordinator.send_recv_tensor_dict": None,
         "GroupCoordinator.destroy": "self",
     },
     "sglang.srt.layers.flashinfer_comm_fusion": {
@@ -25,6 +27,7 @@ _SIGNATURES: Signatures = {
         ),
         "resolve_fusion_group": "use_attn_tp_group",
     },
+    "sglang.srt.runtime_context": {"get_parallel": ""},
     "sglang.srt.managers.scheduler": {"Scheduler.process_batch_result": "self, batch, result"},
     "sglang.srt.plugins.hook_registry": {
         "HookRegistry.register": "cls, target, hook, hook_type, source"

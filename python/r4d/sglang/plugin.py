@@ -7,15 +7,19 @@ and the compiled call is taken behind the opaque op that it ends in.
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._engines.groups import Group, check_all
 from .._engines.hooks import log_of
+
+_receiving = ContextVar("receiving", default=False)
 
 
 def _create_group(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
@@ -32,8 +36,20 @@ def _destroy(original: Any, self: Any) -> None:
     original(self)
 
 
+def _receive(original: Any, *arguments: Any, **keywords: Any) -> Any:
+    """A pipeline stage all-gathers what it receives, while a graph replays on another stream.
+
+    A communicator cannot order a call against a replay, so those gathers stay with SGLang.
+    """
+    token = _receiving.set(True)
+    try:
+        return original(*arguments, **keywords)
+    finally:
+        _receiving.reset(token)
+
+
 def _r4d_first(method: Any, original: Any, self: Any, *arguments: Any, **keywords: Any) -> Any:
-    group = None if is_dynamo_compiling() else getattr(self, "r4d", None)
+    group = None if is_dynamo_compiling() or _receiving.get() else getattr(self, "r4d", None)
     result = group and method(group, *arguments, **keywords)
     return original(self, *arguments, **keywords) if result is None else result
 
@@ -101,7 +117,8 @@ def _process_batch_result(original: Any, self: Any, batch: Any, result: Any) -> 
     done = getattr(result, "copy_done", None)
     if done is not None:
         done.synchronize()
-    check_all(wait=done is None)
+    # A pipeline stage has waited for this step itself, and has queued the next microbatch.
+    check_all(wait=done is None and get_parallel().pp_size == 1)
     return original(self, batch, result)
 
 
@@ -110,6 +127,7 @@ def install() -> None:
         name: functools.partial(_r4d_first, method) for name, method in _METHODS.items()
     }
     methods |= {"__init__": _create_group, "destroy": _destroy}
+    methods |= {"recv_tensor_dict": _receive, "send_recv_tensor_dict": _receive}
     hooks = {
         f"distributed.parallel_state.GroupCoordinator.{name}": hook
         for name, hook in methods.items()

@@ -1,6 +1,7 @@
 """`init_process_group("r4d")`: r4d for the calls that it serves, and NCCL or gloo for the rest."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,21 @@ def _inner_backends(group: Any, nccl_options: Any) -> list[tuple[str, Any, Any]]
     options.global_ranks_in_group = group.global_ranks_in_group
     nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", group.store), *place, options)
     return [("cpu", kinds.GLOO, gloo), ("cuda", kinds.NCCL, nccl)]
+
+
+@functools.cache
+def _batch_sends_on_the_inner_group() -> None:
+    """Before PyTorch 2.15, `batch_isend_irecv` makes no NCCL group call on a subclass of
+    `ProcessGroup`, and a ring of sends then deadlocks. Its first step is this check of the ops."""
+    check = dist.distributed_c10d._check_p2p_op_list
+
+    def check_and_redirect(steps: Any) -> None:
+        for step in steps if isinstance(steps, list) else ():
+            if isinstance(getattr(step, "group", None), ProcessGroup):
+                step.group = step.group._inner
+        check(steps)
+
+    dist.distributed_c10d._check_p2p_op_list = check_and_redirect
 
 
 def _on_fallback(name: str) -> Callable[..., Any]:
@@ -74,6 +90,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._settings = Settings(timeout=timeout)
         self._routers: dict[str, Router] = {}
         self._is_coalescing = False
+        _batch_sends_on_the_inner_group()
 
     def getBackendName(self) -> str:
         return "r4d"

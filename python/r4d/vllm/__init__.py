@@ -30,6 +30,7 @@ _SIGNATURES: Signatures = {
     "vllm.config.vllm": {
         "VllmConfig._set_compile_ranges": "self",
         "VllmConfig.compile_factors": None,
+        "get_current_vllm_config_or_none": "",
     },
     "vllm.compilation.passes.pass_manager": {"PostGradPassManager.configure": "self, config"},
     "vllm.compilation.passes.inductor_pass": {

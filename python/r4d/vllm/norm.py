@@ -1,6 +1,8 @@
 """r4d's fused norm for vLLM: an op for compiled graphs, and the helpers that models call."""
 
 import functools
+import itertools
+import sys
 from typing import Any
 
 import torch
@@ -68,6 +70,10 @@ def _helper(
 
 
 def install() -> None:
-    """Models import the helpers by name, so this must run before the model's module loads."""
-    around(gemma_helper, "fused_allreduce_gemma_rms_norm", functools.partial(_helper, True))
-    around(plain_helper, "fused_allreduce_rms_norm", functools.partial(_helper, False))
+    """Models import the helpers by name, and a model's module may be loaded already."""
+    helpers = {gemma_helper.fused_allreduce_gemma_rms_norm: True}
+    helpers[plain_helper.fused_allreduce_rms_norm] = False
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("vllm.")]
+    for (helper, unit_offset), module in itertools.product(helpers.items(), modules):
+        if vars(module).get(helper.__name__) is helper:
+            around(module, helper.__name__, functools.partial(_helper, unit_offset))

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.parallel_state import GroupCoordinator
 
 from .._engines.groups import Group
@@ -21,9 +21,14 @@ def install() -> None:
 def _create_group(original: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
     original(self, *arguments, **keywords)
     _install_in_worker()
-    if self.device_communicator is not None:
-        group = Group(self, envs.VLLM_BATCH_INVARIANT, log_of("vllm"))
-        communicator.put_in_front(group, self.device_communicator)
+    if self.device_communicator is None:
+        return
+    settings, log = get_current_vllm_config_or_none(), log_of("vllm")
+    if settings is not None and settings.parallel_config.enable_fault_tolerance:
+        # vLLM would retry on groups that r4d has aborted for good.
+        log.warning("r4d is not used for the group %s: fault tolerance is on", self.unique_name)
+        return
+    communicator.put_in_front(Group(self, envs.VLLM_BATCH_INVARIANT, log), self.device_communicator)
 
 
 @functools.cache
