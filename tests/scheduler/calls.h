@@ -14,7 +14,7 @@ namespace r4d::machine {
 
 using Bytes = std::vector<u8>;
 
-constexpr u32 kLamportBytes = 640, kMostChannels = 4, kMostTilePacks = 9;
+constexpr u32 kLamportBytes = 1024, kMostChannels = 4, kMostTilePacks = 9;
 constexpr u32 kScratchBytes = 2 * kMostChannels * 2 * kMostTilePacks * PACK_BYTES;
 constexpr u8 kUnwritten = 0xfe;
 

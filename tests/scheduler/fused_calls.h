@@ -69,10 +69,39 @@ inline Call compressed_sum(const Spec& spec) {
   return call;
 }
 
-// Aligned numbers, so that the squares sum exactly in any order.
+// The e4m3fn nearest to a positive `value`, or of two the even one.
+inline u8 nearest_fp8(float value) {
+  const auto distance = [&](int code) {
+    return std::abs(value -
+                    (code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10)));
+  };
+  int best = 0;
+  for (int code = 1; code < 127; ++code) {
+    if (distance(code) < distance(best) || (distance(code) == distance(best) && code % 2 == 0))
+      best = code;
+  }
+  return best;
+}
+
+// Positive values, rounded to bf16, as fp8 with a scale for each 128.
+struct InGroups {
+  explicit InGroups(std::vector<float> values) {
+    for (float& value : values) value = bit_cast<float>(u32{narrow_one_bf16(value)} << 16);
+    for (auto group = values.begin(); values.end() - group >= 128; group += 128) {
+      scales.push_back(*std::max_element(group, group + 128) / 448);
+      for (u32 i = 0; i < 128; ++i) codes.push_back(nearest_fp8(group[i] * (1 / scales.back())));
+    }
+  }
+  Bytes codes;
+  std::vector<float> scales;
+};
+
+// Whole numbers, so that the squares sum exactly in any order.
 inline Call normalised_sum(const Spec& spec, u32 world,
                            const std::map<std::string, Body>& kernels) {
-  const u32 rows = 1 + below(4), cols = 8 * (1 + below(7));
+  const bool is_grouped = one_in(3);
+  const u32 cols = is_grouped ? 128 * (1 + below(2)) : 8 * (1 + below(7));
+  const u32 rows = 1 + below(std::min(4u, kLamportBytes / (2 * cols)));
   Launch common{};
   common.bytes = 2 * rows * cols;
   const std::vector<float> residual = small_numbers(rows * cols), weight = small_numbers(cols);
@@ -90,14 +119,23 @@ inline Call normalised_sum(const Spec& spec, u32 world,
   }
 
   constexpr u32 kNans = 0x7fff7fff;
+  const InGroups fp8(normed);
   Call call = fused_call(world, instance(spec.name, "bf16", world, kernels), common);
   for (Part& part : call) {
     Launch& launch = part.launch;
     r4d_rmsnorm& norm = launch.tail.rmsnorm = {};
     norm.rows = rows, norm.cols = cols, norm.eps = 1e-5f, norm.unit_offset = 1;
     part.blocks = 1 + below(rows);
-    place_arrays(part, spec, as_bf16(inputs[launch.rank]), as_bf16(normed), false, false);
-    part.arrays.back().poison = kNans;
+    const Bytes input = as_bf16(inputs[launch.rank]);
+    if (is_grouped) {
+      norm.group_size = 128;
+      launch.input = part.add(input, input),
+      launch.output = add_output(part, fp8.codes, 0x7f7f7f7f);
+      point(norm.scale_out, add_output(part, bytes_of(fp8.scales), 0x7fffffff));
+    } else {
+      place_arrays(part, spec, input, as_bf16(normed), false, false);
+      part.arrays.back().poison = kNans;
+    }
     point(norm.inp, launch.input), point(norm.out, launch.output);
     // As in src/ops/allreduce_rmsnorm.rs, the other instances take only aligned arrays.
     if ((launch.input | launch.output) % PACK_BYTES) part.symbol = spec.name + "_bf16_any";

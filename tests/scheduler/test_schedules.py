@@ -84,6 +84,16 @@ BUGS = {
         "fused/sample_top32_lamport.cu",
         {"    fence_local();\n    is_last": "    is_last"},
     ),
+    "a group's scale is taken before the whole group is normalised": (
+        ["allreduce_rmsnorm_lamport"],
+        "epilogue/rmsnorm.h",
+        {"/ 8;\n  sync_block();": "/ 8;"},
+    ),
+    "the next row overwrites a row that is still being converted": (
+        ["allreduce_rmsnorm_lamport"],
+        "epilogue/rmsnorm.h",
+        {"the shared memory.\n  sync_block();": "the shared memory."},
+    ),
     "a peer that finished first counts as a fault": (
         ["allreduce_lamport"],
         "sync/fault.h",
