@@ -180,10 +180,9 @@ class Collectives:
         return into(out, self._fallback.reduce_scatter(x, op))
 
     def _all_gather(self, x: Tensor, out: Tensor | None) -> Tensor:
-        x = plain_input(x)
         if (result := self._router.all_gather(x, out)) is not None:
             return result
-        return into(out, self._fallback.all_gather(x))
+        return into(out, self._fallback.all_gather(plain_input(x)))
 
     def _broadcast(self, x: Tensor, root: int) -> None:
         x = unwrapped("x", x)
