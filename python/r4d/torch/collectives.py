@@ -122,8 +122,8 @@ class Collectives:
         if not 0 <= root < self.world_size:
             raise InvalidArgument(f"root is {root}; it must be a rank below {self.world_size}")
         if is_traced(x):
-            into = None if self.rank == root else x
-            _traced(ops.broadcast_copy, x, into, 1, 1, self._number, root)
+            out = None if self.rank == root else x
+            _traced(ops.broadcast_copy, x, out, 1, 1, self._number, root)
         else:
             self._broadcast(x, root)
         return x

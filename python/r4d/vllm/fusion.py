@@ -4,6 +4,7 @@ It runs before vLLM's own fusions, which then get the forms and the batch sizes 
 """
 
 import operator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class FuseAllReduceAndNorm(InductorPass):
         self._model, self._most_tokens = config.model_config, most_fused_tokens(config)
 
     def uuid(self) -> str:
-        return str(self.hash_source(self, _fuse, _unit_offset, _static_fp8, str(self._most_tokens)))
+        return str(self.hash_source(Path(__file__).read_text(), str(self._most_tokens)))
 
     def is_applicable_for_range(self, compile_range: Any) -> bool:
         group, model = tp_group(), self._model
