@@ -33,7 +33,7 @@ def check(case: Case, model: str, tokens: int = 12) -> dict[str, Any]:
         tp_size=case.ranks,
         disable_custom_all_reduce=is_shared or case.route == "nccl",
         enable_deterministic_inference=case.invariant,
-        attention_backend=os.environ.get("ATT", "triton"),
+        attention_backend="triton",
         sampling_backend="pytorch",
         disable_radix_cache=True,
         context_length=128,
@@ -41,8 +41,8 @@ def check(case: Case, model: str, tokens: int = 12) -> dict[str, Any]:
         max_running_requests=len(PROMPTS),
         disable_prefill_cuda_graph=True,
         grammar_backend="none",
+        disable_flashinfer_autotune=True,
         log_level="info",
-        **json.loads(os.environ.get("EXTRA", "{}")),
     )
 
     def generate(batch: int, **options: Any) -> Any:

@@ -25,7 +25,9 @@ LLAMA = {
     "dtype": "bfloat16",
     "hidden_size": COLS,
     "num_attention_heads": 6,
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 3,
+    "intermediate_size": 128,
+    "vocab_size": 128,
 }
 
 
@@ -34,11 +36,10 @@ def engines():
     need_engines()
 
 
-def start(me, folder):
+def start(me, folder, implementation="LlamaForCausalLM"):
     """Starts vLLM's groups as a worker does, with the communicator class that it uses on GPUs."""
     enter(me, folder)
     from vllm import ModelRegistry, config, distributed, plugins
-    from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.platforms import current_platform, interface
 
     platform, logged = type(current_platform), listen("vllm.r4d")
@@ -50,14 +51,15 @@ def start(me, folder):
     from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import (
         fused_allreduce_gemma_rms_norm,
     )
-    from vllm.model_executor.models import llama
+    from vllm.model_executor.models import llama, transformers
 
     llama.fused_allreduce_gemma_rms_norm = fused_allreduce_gemma_rms_norm
     plugins.load_general_plugins()
     r4d.vllm.register()
 
     # Otherwise vLLM starts another process to inspect the class.
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    module = llama if implementation == "LlamaForCausalLM" else transformers
+    ModelRegistry.register_model("LlamaForCausalLM", getattr(module, implementation))
     model = folder / f"model{me.rank}"
     model.mkdir()
     (model / "config.json").write_text(json.dumps(LLAMA))
@@ -301,3 +303,51 @@ def compiled(me, folder):
 
 def test_vllms_compiler_fuses_the_norm_for_small_batches(cpu, tmp_path):
     cpu.run(compiled, 2, tmp_path, **SETTINGS, TORCHINDUCTOR_COMPILE_THREADS="1")
+
+
+def compiled_llama(me, folder, implementation):
+    settings, tp, _ = start(me, folder, implementation)
+    from vllm.config import set_current_vllm_config
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    torch.library.define("_C::rotary_embedding", "() -> ()")
+
+    # vLLM cuts its graph at each attention. The wheel has no attention or GEMM for the CPU.
+    @torch.library.custom_op("test::attention", mutates_args=["out"])
+    def attention(values: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(values)
+
+    def attend(_, q, k, v):
+        attention(q + k + v, out := torch.empty_like(q))
+        return out
+
+    settings.compilation_config.splitting_ops = ["test::attention"]
+    Attention.forward = attend
+    UnquantizedLinearMethod.apply = lambda _, layer, x, bias=None: x @ layer.weight.T
+    torch.set_default_dtype(BF16)
+    with set_current_vllm_config(settings):
+        model = initialize_model(settings)
+    torch.manual_seed(me.rank)
+    for name, weight in model.named_parameters():
+        weight.data.fill_(1) if "norm" in name else weight.data.normal_(0, 0.02)
+
+    fused, communicator = [], tp.device_communicator.r4d.communicator
+    run = communicator.allreduce_rmsnorm
+    communicator.allreduce_rmsnorm = lambda *a, **form: fused.append(form) or run(*a, **form)
+    inputs = {"input_ids": torch.arange(5), "positions": torch.arange(5)}
+    with torch.inference_mode(), set_forward_context(None, settings):
+        with set_forward_context(None, settings, skip_compiled=True):
+            unfused = model(**inputs)
+        assert not fused
+        torch.testing.assert_close(model(**inputs), unfused, rtol=0.05, atol=0.05)
+    assert len(fused) == 1 + 2 * LLAMA["num_hidden_layers"], len(fused)
+    stop()
+
+
+@pytest.mark.parametrize("implementation", ["LlamaForCausalLM", "TransformersForCausalLM"])
+def test_every_all_reduce_of_vllms_two_llamas_is_fused(cpu, tmp_path, implementation):
+    settings = {**SETTINGS, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    cpu.run(compiled_llama, 2, tmp_path, implementation, **settings)

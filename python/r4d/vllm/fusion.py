@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.compilation.passes.utility.noop_elimination import NoOpEliminationPass
@@ -101,21 +102,41 @@ def _is_quantised_to_fp4(normed: Node) -> bool:
     return any("fp4_quant" in str((reader.target, reader.args[:1])) for reader in readers)
 
 
+def _norm_of(node: Node, target: Any) -> Any:
+    norms = (user for user in node.users if user.target == target and user.args[0] is node)
+    return next((norm for norm in norms if not norm.kwargs), None)
+
+
+def _addend(total: Node) -> Node | None:
+    """The residual, if the only reader of `total` adds one."""
+    add = _only_user(total)
+    if add is None or add.target != _aten.add.Tensor or add.kwargs:
+        return None
+    other = add.args[add.args[0] is total]
+    if not isinstance(other, Node):
+        return None
+    ours, theirs = total.meta["val"], other.meta["val"]
+    is_alike = isinstance(theirs, torch.Tensor) and theirs.dtype == ours.dtype
+    return other if is_alike and statically_known_true(sym_eq(theirs.shape, ours.shape)) else None
+
+
 def _fuse(graph: Graph, total: Node, cols: int) -> None:
     """Fuses `total`, an all-reduce, with a norm that reads it, if there is one that r4d has."""
-    adding, plain = torch.ops.vllm_ir.fused_add_rms_norm.default, torch.ops.vllm_ir.rms_norm.default
-    norms = [n for n in total.users if n.target in (adding, plain) and n.args[0] is total]
-    if not norms or (norm := norms[0]).kwargs or total.meta["val"].shape[-1] != cols:
+    if total.meta["val"].shape[-1] != cols:
         return
-    if norm.target == plain:
-        _, weight, eps, *rest = norm.args
-        residual, normed, summed = None, norm, total
-    elif len(total.users) == 1:
+    # The kernel gives only the sum plus the residual, so no other node may need the sum itself.
+    norm = _norm_of(total, torch.ops.vllm_ir.fused_add_rms_norm.default)
+    if norm and _only_user(total):
         _, residual, weight, eps, *rest = norm.args
         normed, summed = _result(norm, 0), _result(norm, 1)
     else:
-        # The kernel gives only the sum plus the residual, and another node needs the sum itself.
-        return
+        # The Transformers backend, which runs Llama by default, adds the residual by itself.
+        residual = _addend(total)
+        summed = _only_user(total) if residual else total
+        if not (norm := _norm_of(summed, torch.ops.vllm_ir.rms_norm.default)):
+            return
+        _, weight, eps, *rest = norm.args
+        normed = norm
     if normed is None or weight is None or any(rest) or _is_quantised_to_fp4(normed):
         return
     weight, has_offset = _unit_offset(weight)
@@ -123,7 +144,7 @@ def _fuse(graph: Graph, total: Node, cols: int) -> None:
     arguments = total.args[0], residual, weight, eps, has_offset, scale
     # The op must follow its inputs, and precede the nodes that read the sum.
     place = max(node for node in (total, *arguments) if isinstance(node, Node))
-    if residual is total or any(user <= place for user in total.users):
+    if residual is total or any(user <= place for user in (summed or norm).users):
         return
 
     with graph.inserting_before(place.next):
