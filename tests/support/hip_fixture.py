@@ -2,10 +2,10 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
+from double_fixture import machine_flags
 from programs import ROOT, output
 
 FETCHED = ROOT / ".tools/hip"
@@ -36,14 +36,10 @@ def compile_with_hip(release, *arguments):
 
 
 def build_double(home):
-    """Makes `home` a ROCM_PATH whose runtime is the double, with the kernels that cargo built."""
-    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
-    archives = list(target.glob("release/build/r4d-*/out/libr4d_cpu_kernels.a"))
-    kernels = max(needs(archives, "cargo's build folder"), key=os.path.getmtime)
+    """Makes `home` a ROCM_PATH whose runtime is the double."""
     (home / "lib").mkdir()
     compile_with_hip(
         7,
-        *("-shared", "-fPIC", "-Wall", "-Werror", "-I", ROOT / "kernels"),
         *(ROOT / "tests/doubles/hip/double.cpp", "-o", home / "lib/libamdhip64.so.7"),
-        *("-Wl,--whole-archive", kernels, "-Wl,--no-whole-archive"),
+        *machine_flags(),
     )

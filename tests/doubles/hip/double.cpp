@@ -1,23 +1,14 @@
 // A double of the HIP runtime, built against HIP's own headers. It runs r4d's CPU kernels in place
 // of the code objects, and refuses what would go wrong on a card.
-//
-// DOUBLE_CARDS lists the cards' targets, and DOUBLE_QUIRKS their oddities. Tests also call the
-// `double_` functions at the end.
 #include <elf.h>
-#include <fcntl.h>
+#include <hip/hip_runtime_api.h>
 #include <hsa/hsa_ext_amd.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "abi.h"
-#include "machine.h"
-
-extern "C" const void* r4d_cpu_find(const char* symbol);
-extern "C" void r4d_cpu_run(const void* entry, const r4d::Launch* launch);
+#include "../machine.h"
 
 struct ihipModule_t {
   int device;
@@ -36,79 +27,24 @@ thread_local int current = 0;
 // As in ROCm 7, it stays until it is read.
 thread_local hipError_t last_error = hipSuccess;
 
-struct Exported {
-  int process, file;
-  size_t bytes;
-  unsigned flags;
-};
-
-hipError_t injected(const char* name) {
-  const std::lock_guard lock(machine.mutex);
-  ++machine.counts[name];
-  const auto failure = machine.failures.find(name);
-  const bool is_due = failure != machine.failures.end() && failure->second.after-- == 0;
-  return is_due ? failure->second.code : hipSuccess;
-}
-
 #define REQUIRE(condition, code) \
   if (!(condition)) return last_error = (code)
 #define ENTER() \
-  if (const hipError_t code = injected(__func__)) return last_error = code
-#define LOCK() const std::lock_guard lock(machine.mutex)
+  if (const int code = machine.enter(__func__)) return last_error = hipError_t(code)
 
 bool is_card(int device) { return device >= 0 && device < int(cards().size()); }
 
-// Null for a stream that does not exist.
-std::shared_ptr<ihipStream_t> resolve(hipStream_t stream) {
-  LOCK();
-  if (!stream && !machine.default_streams.count(current))
-    machine.default_streams[current] = machine.new_stream(current);
-  const auto found = machine.streams.find(stream ? stream : machine.default_streams[current]);
-  return found == machine.streams.end() ? nullptr : found->second;
-}
-
-void wait_for_device(int device) {
-  const auto streams = [] {
-    LOCK();
-    return machine.streams;
-  }();
-  for (const auto& [_, stream] : streams) {
-    if (stream->device == device) stream->wait();
-  }
-}
-
-void map(void** start, size_t bytes, Origin origin, int file, unsigned flags) {
-  *start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  LOCK();
-  char* first = static_cast<char*>(*start);
-  machine.memory[first] = {first, bytes, origin, current, file, flags, ++machine.allocations};
-}
+std::shared_ptr<Stream> resolve(hipStream_t stream) { return machine.stream(stream, current); }
+Event& event_of(hipEvent_t event) { return *reinterpret_cast<Event*>(event); }
 
 hipError_t allocate(void** start, size_t bytes, Origin origin, unsigned flags) {
-  REQUIRE(bytes < size_t{1} << 33, hipErrorOutOfMemory);
-  const int file = memfd_create("hip", MFD_CLOEXEC);
-  REQUIRE(ftruncate(file, bytes) == 0, hipErrorOutOfMemory);
-  map(start, bytes, origin, file, flags);
-  // New memory is not zeroed.
-  memset(*start, 0xcd, std::min(bytes, size_t{1} << 20));
+  REQUIRE(*start = machine.allocate(bytes, origin, current, flags), hipErrorOutOfMemory);
   return hipSuccess;
 }
 
 hipError_t release(void* start, Origin origin) {
-  wait_for_device(current);
-  LOCK();
-  const Allocation* held = machine.holding(start);
-  REQUIRE(held && held->start == start && held->origin == origin, hipErrorInvalidValue);
-  munmap(start, held->bytes);
-  close(held->file);
-  machine.memory.erase(static_cast<char*>(start));
+  REQUIRE(machine.release(start, origin, current), hipErrorInvalidValue);
   return hipSuccess;
-}
-
-bool spans(const void* address, size_t bytes) {
-  LOCK();
-  const Allocation* held = machine.holding(address);
-  return held && static_cast<const char*>(address) + bytes <= held->start + held->bytes;
 }
 
 // Whether a kernel on the current device and a peer could both work on `address` while they run.
@@ -123,7 +59,7 @@ bool is_shareable(uint64_t address) {
 
 hipError_t copy(void* to, const void* from, size_t bytes, bool to_device, hipStream_t stream) {
   const auto queue = resolve(stream);
-  REQUIRE(queue && spans(to_device ? to : from, bytes), hipErrorInvalidValue);
+  REQUIRE(queue && machine.spans(to_device ? to : from, bytes), hipErrorInvalidValue);
   queue->enqueue([=] { memcpy(to, from, bytes); });
   queue->wait();
   return hipSuccess;
@@ -185,7 +121,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t which, int dev
 }
 hipError_t hipDeviceSynchronize() {
   ENTER();
-  wait_for_device(current);
+  machine.wait_for_device(current);
   return hipSuccess;
 }
 hipError_t hipDeviceCanAccessPeer(int* possible, int device, int peer) {
@@ -230,7 +166,7 @@ hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t* handle, void* start) {
   LOCK();
   const Allocation* held = machine.holding(start);
   REQUIRE(held && held->start == start && held->origin == Origin::Device, hipErrorInvalidValue);
-  const Exported exported{getpid(), held->file, held->bytes, held->flags};
+  const Exported exported{getpid(), held->file, held->device, held->flags, held->bytes};
   memcpy(handle, &exported, sizeof exported);
   return hipSuccess;
 }
@@ -240,11 +176,7 @@ hipError_t hipIpcOpenMemHandle(void** start, hipIpcMemHandle_t handle, unsigned 
   memcpy(&from, &handle, sizeof from);
   REQUIRE(flags == hipIpcMemLazyEnablePeerAccess, hipErrorInvalidValue);
   REQUIRE(from.process != getpid(), hipErrorInvalidContext);
-  if (has_quirk("lost-writes")) return allocate(start, from.bytes, Origin::Imported, from.flags);
-  const auto path = "/proc/" + std::to_string(from.process) + "/fd/" + std::to_string(from.file);
-  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  REQUIRE(file >= 0, hipErrorInvalidDevicePointer);
-  map(start, from.bytes, Origin::Imported, file, from.flags);
+  REQUIRE(*start = machine.import(from, current), hipErrorInvalidDevicePointer);
   return hipSuccess;
 }
 
@@ -279,7 +211,7 @@ hipError_t hipMemGetAddressRange(hipDeviceptr_t* start, size_t* bytes, hipDevice
 
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream) {
   ENTER();
-  REQUIRE(resolve(stream) && spans(to, bytes), hipErrorInvalidValue);
+  REQUIRE(resolve(stream) && machine.spans(to, bytes), hipErrorInvalidValue);
   resolve(stream)->enqueue([=] { memset(to, value, bytes); });
   return hipSuccess;
 }
@@ -302,15 +234,12 @@ hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t bytes, hipSt
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
   ENTER();
-  LOCK();
   REQUIRE(flags == hipStreamNonBlocking, hipErrorInvalidValue);
-  *stream = machine.new_stream(current);
+  *stream = reinterpret_cast<hipStream_t>(machine.new_stream(current));
   return hipSuccess;
 }
 hipError_t hipStreamDestroy(hipStream_t stream) {
-  const auto last = resolve(stream);
-  LOCK();
-  REQUIRE(machine.streams.erase(stream), hipErrorInvalidHandle);
+  REQUIRE(machine.destroy_stream(stream), hipErrorInvalidHandle);
   return hipSuccess;
 }
 hipError_t hipStreamSynchronize(hipStream_t stream) {
@@ -334,39 +263,30 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode*) { return hi
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
   ENTER();
-  LOCK();
   REQUIRE(flags == hipEventDisableTiming, hipErrorInvalidValue);
-  machine.events.insert(*event = new ihipEvent_t{current, {}});
+  *event = reinterpret_cast<hipEvent_t>(machine.new_event(current));
   return hipSuccess;
 }
 hipError_t hipEventDestroy(hipEvent_t event) {
-  LOCK();
-  REQUIRE(machine.events.erase(event), hipErrorInvalidHandle);
-  delete event;
+  REQUIRE(machine.destroy_event(event), hipErrorInvalidHandle);
   return hipSuccess;
 }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   ENTER();
   const auto queue = resolve(stream);
-  REQUIRE(queue && queue->device == event->device, hipErrorInvalidHandle);
-  if (queue->capture) return hipSuccess;
-  const auto reached = std::make_shared<std::promise<void>>();
-  event->reached = reached->get_future();
-  queue->enqueue([=] { reached->set_value(); });
+  REQUIRE(queue && queue->device == event_of(event).device, hipErrorInvalidHandle);
+  event_of(event).record(*queue);
   return hipSuccess;
 }
 hipError_t hipEventQuery(hipEvent_t event) {
   ENTER();
-  const auto& reached = event->reached;
-  const bool is_done =
-      !reached.valid() || reached.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  return is_done ? hipSuccess : hipErrorNotReady;
+  return event_of(event).is_done() ? hipSuccess : hipErrorNotReady;
 }
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
   ENTER();
   const auto queue = resolve(stream);
   REQUIRE(queue && flags == 0, hipErrorInvalidHandle);
-  if (event->reached.valid()) queue->enqueue([reached = event->reached] { reached.wait(); });
+  event_of(event).make_wait(*queue);
   return hipSuccess;
 }
 
@@ -376,11 +296,11 @@ hipError_t hipLaunchHostFunc(hipStream_t stream, hipHostFn_t function, void* arg
 }
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode) {
-  stream->capture = new ihipGraph;
+  resolve(stream)->capture = new Graph;
   return hipSuccess;
 }
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
-  *graph = std::exchange(stream->capture, nullptr);
+  *graph = reinterpret_cast<hipGraph_t>(std::exchange(resolve(stream)->capture, nullptr));
   return hipSuccess;
 }
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* runnable, hipGraph_t graph,
@@ -390,7 +310,7 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* runnable, hipGraph_t gra
 }
 hipError_t hipGraphUpload(hipGraphExec_t, hipStream_t) { return hipSuccess; }
 hipError_t hipGraphLaunch(hipGraphExec_t runnable, hipStream_t stream) {
-  for (const Work& work : reinterpret_cast<hipGraph_t>(runnable)->work) stream->enqueue(work);
+  for (const Work& work : reinterpret_cast<Graph*>(runnable)->work) resolve(stream)->enqueue(work);
   return hipSuccess;
 }
 
@@ -427,55 +347,8 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
   const double seconds_in_1024_ticks = *static_cast<const uint64_t*>(arguments[1]) * 1e-9;
   REQUIRE(std::abs(seconds_in_1024_ticks * kClockKhz * 1000 - 1024) < 1, hipErrorInvalidValue);
 
-  std::vector<uint64_t> shared{launch.status, launch.control, launch.scratch};
-  const char* bytes = reinterpret_cast<const char*>(&launch);
-  for (uint32_t index = 0; index + 1 < launch.world; ++index) {
-    const auto& outbox = reinterpret_cast<const r4d::Outbox*>(bytes + launch.outboxes_at)[index];
-    shared.insert(shared.end(), {outbox.lamport_buffer, outbox.header});
-    // Only flag kernels, which work in tiles and channels, get the peers' scratch.
-    if (!launch.channels || !launch.tile_packs) continue;
-    const auto& peer =
-        reinterpret_cast<const r4d::PeerScratch*>(bytes + launch.peer_scratch_at)[index];
-    shared.push_back(peer.scratch);
-    if (peer.registered.input || peer.registered.output) {
-      LOCK();
-      ++machine.counts["registered"];
-      shared.push_back(peer.registered.input ? launch.input : launch.output);
-    }
-  }
-  for (const uint64_t address : shared) REQUIRE(is_shareable(address), hipErrorIllegalAddress);
-
-  const bool errs = has_quirk("wrong-sums") && launch.output;
-  queue->enqueue([=] {
-    r4d_cpu_run(function->entry, &launch);
-    if (errs) *reinterpret_cast<char*>(launch.output) ^= 1;
-  });
+  for (const uint64_t address : machine.shared_addresses(launch))
+    REQUIRE(is_shareable(address), hipErrorIllegalAddress);
+  queue->enqueue(machine.on_cpu(function->entry, launch));
   return hipSuccess;
-}
-
-// Makes `name` fail once, after that many more calls have worked.
-extern "C" void double_fail(const char* name, int after, hipError_t code) {
-  LOCK();
-  machine.failures[name] = {after, code};
-}
-
-// How often `name` was called; for "registered", how often a launch gave a peer its arrays'
-// addresses.
-extern "C" long double_count(const char* name) {
-  LOCK();
-  return machine.counts[name];
-}
-
-// r4d keeps its pinned memory for reuse.
-extern "C" long double_pinned() {
-  LOCK();
-  const auto is_pinned = [](const auto& entry) { return entry.second.origin == Origin::Pinned; };
-  return std::count_if(machine.memory.begin(), machine.memory.end(), is_pinned);
-}
-
-// Device memory, mappings, streams and events that have yet to be released.
-extern "C" long double_held() {
-  LOCK();
-  return machine.memory.size() - double_pinned() + machine.events.size() + machine.streams.size() -
-         machine.default_streams.size();
 }
