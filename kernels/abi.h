@@ -54,6 +54,12 @@ constexpr static const uint32_t EXCHANGES_ADDRESSES = 1;
 /// In `Launch::options`: the transport allows a rank to discard scratch from its cache.
 constexpr static const uint32_t MAY_DISCARD = 2;
 
+/// In `Launch::options`: the flags that hand registered arrays to the peers, and back, need a fence.
+constexpr static const uint32_t FENCES_ZERO_COPY = 4;
+
+/// In `Launch::options`: a launch begins with a fence. Only instances for any rank count read this.
+constexpr static const uint32_t FENCES_ROUNDS = 8;
+
 /// A wait reached its deadline.
 constexpr static const uint8_t FAULT_TIMEOUT = 1;
 
@@ -265,7 +271,7 @@ struct Launch {
   uint32_t tile_packs;
   /// How many channels share the message. A block works through whole channels.
   uint32_t channels;
-  /// `EXCHANGES_ADDRESSES` and `MAY_DISCARD`.
+  /// `EXCHANGES_ADDRESSES`, `MAY_DISCARD` and the two `FENCES_` bits.
   uint32_t options;
   /// The offset in this struct of every peer's `Outbox`: that of `outboxes`, or one in the tail.
   uint16_t outboxes_at;
@@ -301,8 +307,11 @@ struct ChannelFlag {
 struct Control {
   /// A `Fault` that any rank has reported, this one included. Every launch loads it first.
   uint64_t abort_flag;
-  /// Keeps the word that every launch loads apart from those that every launch writes.
-  uint64_t padding[15];
+  /// The host sets it once a peer has left, whose memory may then be unbound from the multicast
+  /// address.
+  uint64_t multicast_has_ended;
+  /// Keeps the words that every launch loads apart from those that every launch writes.
+  uint64_t padding[14];
   /// The call headers, by parity and then by peer index.
   uint64_t headers[2][MAX_RANKS];
   /// By parity, then peer index, then channel.

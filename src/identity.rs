@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Attempt, Result, ensure};
 use crate::fork::Process;
+use crate::platform::{Device, Uuid};
 use crate::settings;
 
 /// The release and a hash of its sources, such as `0.2.0+0123456789ab`.
@@ -53,4 +54,9 @@ pub fn this_machine() -> Result<String> {
     let (user, name) =
         (rustix::process::geteuid().as_raw(), crc32fast::hash(settings::host_id().as_bytes()));
     Ok(format!("{} {namespace} {user} {name}", boot.trim()))
+}
+
+/// Ranks with the same value plan their launches for a GPU that they share.
+pub fn of_gpu(device: &dyn Device) -> Result<Uuid> {
+    if settings::pretends_own_gpu()? { this_process().map(bytemuck::cast) } else { device.uuid() }
 }

@@ -40,24 +40,46 @@ pub fn gpu_platform() -> Result<Platform> {
     named_platform()?.filter(|&named| named != Platform::Cpu).map_or_else(detect_gpus, Ok)
 }
 
-fn switch(name: &str, default: bool) -> Result<bool> {
+fn switch(name: &str) -> Result<Option<bool>> {
     match read(name).as_deref() {
-        None => Ok(default),
-        Some("0" | "false" | "no" | "off") => Ok(false),
-        Some("1" | "true" | "yes" | "on") => Ok(true),
+        None => Ok(None),
+        Some("0" | "false" | "no" | "off") => Ok(Some(false)),
+        Some("1" | "true" | "yes" | "on") => Ok(Some(true)),
         Some(other) => Err(error!(InvalidArgument, "{name} is {other:?}; set it to 1 or 0")),
     }
 }
 
 /// `Unsupported` if the operator has switched r4d off.
 pub fn enabled() -> Result<()> {
-    ensure!(!switch("R4D_DISABLE", false)?, Unsupported, "R4D_DISABLE is set");
+    ensure!(switch("R4D_DISABLE")? != Some(true), Unsupported, "R4D_DISABLE is set");
     Ok(())
 }
 
 /// Whether a graph that holds r4d's kernels also gets a node that records an event after them.
 pub fn graph_events() -> Result<bool> {
-    switch("R4D_GRAPH_EVENTS", true)
+    Ok(switch("R4D_GRAPH_EVENTS")?.unwrap_or(true))
+}
+
+/// Whether a communicator sets up multicast. `None` means only if a multimem kernel can be chosen.
+pub fn multicast() -> Result<Option<bool>> {
+    if read("R4D_MULTICAST").as_deref() == Some("auto") {
+        Ok(None)
+    } else {
+        switch("R4D_MULTICAST")
+    }
+}
+
+/// The most blocks in a launch.
+pub fn max_blocks() -> Result<u32> {
+    let Some(text) = read("R4D_MAX_BLOCKS") else { return Ok(u32::MAX) };
+    text.parse().ok().filter(|&blocks| blocks > 0).ok_or_else(|| {
+        error!(InvalidArgument, "R4D_MAX_BLOCKS is {text:?}; set it to a whole number from 1 up")
+    })
+}
+
+/// For r4d's own tests: each process plans as if it had a GPU to itself.
+pub fn pretends_own_gpu() -> Result<bool> {
+    Ok(switch("R4D_TEST_OWN_GPU")?.unwrap_or(false))
 }
 
 /// Whoever sets it to anything but a level wants to hear something.

@@ -80,11 +80,8 @@ impl Nvcc {
     }
 
     fn compiling(&self, source: &Path, architectures: &[u32], fatbin: &Path) -> Command {
-        // The source differs only in whether it has Hopper's instructions, so it is parsed twice.
-        let base = |sm: u32| if sm < PTX_ARCHITECTURE { 80 } else { PTX_ARCHITECTURE };
-        let cubins = architectures
-            .iter()
-            .map(|&sm| format!("-gencode=arch=compute_{},code=sm_{sm}", base(sm)));
+        let cubins =
+            architectures.iter().map(|sm| format!("-gencode=arch=compute_{sm},code=sm_{sm}"));
         let ptx = format!("-gencode=arch=compute_{0},code=compute_{0}", PTX_ARCHITECTURE);
         let mut command = Command::new(&self.0);
         command

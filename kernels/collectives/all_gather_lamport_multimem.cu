@@ -1,4 +1,5 @@
-// The Lamport all-gather by multicast. On the wire: one shard from each rank, in one trip.
+// The Lamport all-gather by multicast. On the wire: one shard from each rank and W to it, in one
+// trip.
 #include "collectives/gather_by_lamport.h"
 #include "core/instances.h"
 

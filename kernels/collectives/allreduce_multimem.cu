@@ -9,8 +9,8 @@ namespace r4d {
 template <class Type>
 R4D_FN void allreduce_multimem(const Launch& launch) {
   constexpr u32 kSums = 1;
-  const Multicast multicast(launch);
   for_each_channel<kAnyWorld, 2>(launch, launch.world, 1, [&](Channel<kAnyWorld, 2>& channel) {
+    const Multicast multicast(launch);
     for (u32 step = 0;; ++step) {
       if (channel.has(step)) {
         copy_to_scratch(channel, [&](u32 rank) { return channel.tile(launch.input, step, rank); });

@@ -7,8 +7,8 @@ namespace r4d {
 
 template <class Type>
 R4D_FN void reduce_scatter_multimem(const Launch& launch) {
-  const Multicast multicast(launch);
   for_each_channel<kAnyWorld, 1>(launch, 1, 1, [&](Channel<kAnyWorld, 1>& channel) {
+    const Multicast multicast(launch);
     for (u32 step = 0; channel.has(step); ++step) {
       copy_to_scratch(channel, [&](u32 rank) {
         return channel.tile(launch.input + rank * launch.stride, step);

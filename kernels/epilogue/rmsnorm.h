@@ -116,11 +116,13 @@ R4D_FN void store_in_groups(const r4d_rmsnorm& call, u32 row, const Pack* normed
 
 // Finishes one row. `sum_of(i)` gives the ranks' sum for pack `i` of the array, and is called once
 // for each pack of the row. After a fault that sum is NaN, and so then is the whole row. Every
-// thread of the block must call this, and a block's first row must be number `block()`.
-template <u32 kWorld, class Type, class SumOf>
-R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
-  // A thread keeps its last pack of a row in registers, and the sums of any others here.
-  R4D_SHARED Pack sums[NORM_ROW_PACKS];
+// thread of the block must call this, and a block's first row must be number `block()`. Only with
+// `kAnyForm` may the call have a static scale, a group size or fp32 weights. The tests for those
+// would cost every call about 5%.
+template <u32 kWorld, class Type, bool kAnyForm, class SumOf>
+R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, Pack* sums, SumOf sum_of) {
+  // A thread keeps its last pack of a row in registers, and the sums of any others in `sums`, which
+  // is shared memory.
   using Io = RowArray<kWorld>;
   const u32 packs = u32(call.cols) / 8;
   // Adding -0.0 changes no value.
@@ -132,10 +134,11 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
   };
   // fp32 weights take two packs. Only the first load is in flight while the thread waits for the
   // sum.
-  const bool is_wide = call.fp32_weight;
+  const bool is_wide = kAnyForm && call.fp32_weight;
+  const bool is_static = kAnyForm && call.scale, has_groups = kAnyForm && call.group_size;
   const auto first_weights = [&](u32 k) { return Io::load(call.weight, k << is_wide); };
   const auto all_weights = [&](u32 k, Pack first) {
-    if (R4D_RARELY(is_wide)) {
+    if (is_wide) {
       struct {
         Pack low, high;
       } both{first, Io::load(call.weight, 2 * k + 1)};
@@ -164,9 +167,9 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
 
   const float factor = 1 / square_root(stats.squares / (packs * 8) + float(call.eps));
   float scale = 1;
-  if (call.scale) {
+  if (is_static) {
     scale = load_local(call.scale);
-  } else if (call.scale_out && !call.group_size) {
+  } else if (call.scale_out && !has_groups) {
     scale = fp8_scale(Type::widen(Type::narrow({bit_cast<float>(stats.peak) * factor, 0})).low);
     if (thread() == 0) store_scale(call, row, scale);
   }
@@ -182,16 +185,32 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, SumOf sum_of) {
     R4D_UNROLL
     for (float& value : part.weighted) value *= factor;
     const Pack normed = narrow_pack<Type>(part.weighted);
-    if (call.group_size) {
+    if (has_groups) {
       sums[k] = normed;
-    } else if (call.scale_out || call.scale) {
+    } else if (call.scale_out || is_static) {
       widen_pack<Type>(normed, part.weighted);
       Io::store(call.out, i, to_fp8(part.weighted, 1 / scale));
     } else {
       Io::store(call.out, i, normed);
     }
   }
-  if (call.group_size) store_in_groups<kWorld, Type>(call, row, sums);
+  if (has_groups) store_in_groups<kWorld, Type>(call, row, sums);
+}
+
+// Finishes this block's rows.
+template <u32 kWorld, class Type, class SumOf>
+R4D_FN void rmsnorm_rows(const r4d_rmsnorm& call, SumOf sum_of) {
+  R4D_SHARED Pack sums[NORM_ROW_PACKS];
+  const u32 rows = call.rows;
+  if (R4D_RARELY(u64(call.scale) | call.group_size | call.fp32_weight)) {
+    R4D_ROLLED
+    for (u32 row = block(); row < rows; row += blocks())
+      rmsnorm_row<kWorld, Type, true>(call, row, sums, sum_of);
+  } else {
+    R4D_ROLLED
+    for (u32 row = block(); row < rows; row += blocks())
+      rmsnorm_row<kWorld, Type, false>(call, row, sums, sum_of);
+  }
 }
 
 }  // namespace r4d

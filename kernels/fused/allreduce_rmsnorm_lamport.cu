@@ -29,8 +29,7 @@ R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
   round.check_start();
 
   const auto sum_of = [&](u32 i) { return lamport.template reduce<Sum<Type>>(i, input(i)); };
-  R4D_ROLLED
-  for (u32 row = block(); row < rows; row += blocks()) rmsnorm_row<kWorld, Type>(call, row, sum_of);
+  rmsnorm_rows<kWorld, Type>(call, sum_of);
   round.finish();
 }
 

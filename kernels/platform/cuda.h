@@ -83,7 +83,8 @@ R4D_FN void fence_and_store(u64* to, u64 value) {
   store_relaxed(to, value);
 }
 // Two weaker releases, which need no fence. They rest on the hardware and not on PTX's memory
-// model, as the first and last barriers of vLLM's all-reduce do.
+// model, as the first and last barriers of vLLM's all-reduce do. Over PCIe, and for host memory,
+// the transport asks for a fence too.
 // - `store_after_launches` releases what earlier launches wrote. That data is in this GPU's L2
 //   cache, through which its peers read.
 // - `store_after_loads` follows the loads that the block made before its last barrier. Those loads
@@ -241,7 +242,7 @@ R4D_FN Pack multimem_sum(u64 from) {
   return sum;
 }
 
-// Stores to all ranks. Only each 4-byte word arrives whole.
+// Stores to all ranks. Of a pack, only each 4-byte word arrives whole.
 R4D_FN void multimem_store(u64 to, Pack pack) {
   asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to),
                "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])

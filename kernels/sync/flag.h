@@ -91,6 +91,7 @@ class Flags {
     const bool has_registered = own.input | own.output;
     round_.split_peers([&](u32 index) {
       const ArrayAddresses ours = scratch_for<kWorld>(launch(), index).registered;
+      if (has_registered && fences_zero_copy()) fence();
       store_relaxed(&flag_to(index)->output, ours.output ? ours.output : kUnregistered);
       has_registered
           ? store_after_launches(&flag_to(index)->input, ours.input ? ours.input : kUnregistered)
@@ -167,7 +168,8 @@ class Flags {
     ++barriers_;
     round_.split_peers([&](u32 index) {
       u64* step = &flag_to(index)->step;
-      after_writes ? fence_and_store(step, barriers_) : store_after_loads(step, barriers_);
+      after_writes || fences_zero_copy() ? fence_and_store(step, barriers_)
+                                         : store_after_loads(step, barriers_);
     });
     round_.split_peers([&](u32 index) {
       // A peer that gives up sets our abort flag before it poisons its input. So we load that flag
@@ -222,6 +224,7 @@ class Flags {
   static constexpr u64 kUnregistered = 1;
 
   R4D_FN const Launch& launch() const { return round_.launch; }
+  R4D_FN bool fences_zero_copy() const { return launch().options & FENCES_ZERO_COPY; }
   R4D_FN bool is_me(u32 rank) const { return rank == round_.rank(); }
   R4D_FN u64 offset_of(u32 step, u32 part) const {
     const u32 tile = (step % 2 * launch().channels + channel_) * kParts + part;

@@ -22,16 +22,17 @@ namespace r4d {
 
 // A rank has a buffer for each sender. Usually the senders are its peers, numbered by peer index. A
 // multicast store lands at the same place on every rank, the sender included. So with `kMulticast`
-// the senders are all the ranks, numbered by rank.
+// the senders are all the ranks, numbered by rank. A multicast store arrives whole only up to 8
+// bytes. So there a buffer has all the low halves, and then all the high ones, and each store of a
+// warp still fills whole sectors.
 template <u32 kWorld, bool kMulticast = false>
 class Lamport {
  public:
   // How many senders a thread polls at once.
   static constexpr u32 kBatch = kWorld == kAnyWorld ? 4 : kWorld - !kMulticast;
 
-  R4D_FN explicit Lamport(Round<kWorld>& round) : round_(round) {
-    if (kMulticast) multicast().fence();
-  }
+  R4D_FN explicit Lamport(Round<kWorld>& round) 
+      : round_(round), multicast_(round.launch, kMulticast) {}
 
   // Sends `packs[k]` to the peer with index `first + k`, as pack `i` from this rank.
   R4D_FN void send_batch(u32 first, u32 i, const Pack* packs) const {
@@ -49,8 +50,9 @@ class Lamport {
   R4D_FN void send_to_all(u32 i, Pack pack) const {
     if (round_.failed()) return;
     if (kMulticast) {
-      const u64 place = reinterpret_cast<u64>(send_buffer(round_.rank()) + i);
-      multicast().store_halves(place, encoded(pack));
+      const Halves halves = bit_cast<Halves>(encoded(pack));
+      multicast_.store(reinterpret_cast<u64>(half_of(round_.rank(), i, 0)), halves.low);
+      multicast_.store(reinterpret_cast<u64>(half_of(round_.rank(), i, 1)), halves.high);
     } else {
       round_.each_peer([&](u32 index) { store_relaxed(send_buffer(index) + i, encoded(pack)); });
     }
@@ -101,7 +103,7 @@ class Lamport {
       if (first + kBatch >= senders()) pdl_trigger();
       in_batch(first, [&](u32 k, u32 index) {
         take(index, masked(got[k]));
-        store_relaxed(receive_buffer(index) + i, Pack{});
+        clear(index, i);
       });
     }
     has_headers_ = true;
@@ -125,11 +127,10 @@ class Lamport {
   // The fast path. It loads a batch, and says whether all of it has arrived and none is escaped.
   R4D_FN bool poll(u32 first, u32 i, Pack* got) {
     bool is_plain = true;
-    if (kMulticast) multicast().fence();
     R4D_UNROLL
     for (u32 k = 0; k < kBatch; ++k) got[k] = {};
     in_batch(first, [&](u32 k, u32 index) {
-      got[k] = load_relaxed(receive_buffer(index) + i);
+      got[k] = load(index, i);
       if (kWorld == kAnyWorld) is_plain &= has_header_from(index);
     });
     if constexpr (kWorld != kAnyWorld) {
@@ -143,13 +144,12 @@ class Lamport {
   // The slow path. It gives a rank of the batch whose pack or escape bytes are still missing. If
   // there is none, it completes `got` from the escape bytes, clears those, and gives `kNobody`.
   R4D_FN u32 find_missing(u32 first, u32 i, Pack* got) const {
-    if (kMulticast) multicast().fence();
     // A bit for each half of each sender's pack, set where the escaped value is 1.
     u32 odd_halves = 0;
     static_assert(2 * MAX_RANKS <= 8 * sizeof odd_halves);
     R4D_ROLLED
     for (u32 index = first; index < least(first + kBatch, senders()); ++index) {
-      const Pack pack = load_relaxed(receive_buffer(index) + i);
+      const Pack pack = load(index, i);
       bool is_complete = has_header_from(index) & has_arrived(pack);
       each_escaped(pack, [&](u32 half) {
         const u8 escape = load_relaxed(escape_byte(receive_buffer(index), i, half));
@@ -159,7 +159,7 @@ class Lamport {
       if (!is_complete) return rank_of_sender(index);
     }
     in_batch(first, [&](u32 k, u32 index) {
-      got[k] = load_relaxed(receive_buffer(index) + i);
+      got[k] = load(index, i);
       each_escaped(got[k], [&](u32 half) {
         got[k].word[2 * half] = odd_halves >> (2 * index + half) & 1;
         store_relaxed(escape_byte(receive_buffer(index), i, half), u8{0});
@@ -203,7 +203,21 @@ class Lamport {
     return pack;
   }
 
-  R4D_FN Multicast multicast() const { return Multicast(round_.launch); }
+  // Pack `i` from a sender.
+  R4D_FN Pack load(u32 index, u32 i) const {
+    if (!kMulticast) return load_relaxed(receive_buffer(index) + i);
+    const Halves halves{load_relaxed(half_of(index, i, 0)), load_relaxed(half_of(index, i, 1))};
+    return bit_cast<Pack>(halves);
+  }
+  R4D_FN void clear(u32 index, u32 i) const {
+    if (!kMulticast) return store_relaxed(receive_buffer(index) + i, Pack{});
+    store_relaxed(half_of(index, i, 0), u64{0}), store_relaxed(half_of(index, i, 1), u64{0});
+  }
+  R4D_FN u64* half_of(u32 index, u32 i, u32 half) const {
+    const u32 packs = round_.launch.lamport_bytes / u32{PACK_BYTES};
+    return reinterpret_cast<u64*>(receive_buffer(index)) + half * packs + i;
+  }
+
   R4D_FN u32 senders() const { return kMulticast ? round_.world() : round_.peers(); }
   R4D_FN u32 rank_of_sender(u32 index) const {
     return kMulticast ? index : round_.peer_at_index(index).rank;
@@ -228,6 +242,7 @@ class Lamport {
   }
 
   Round<kWorld>& round_;
+  const Multicast multicast_;
   bool has_headers_ = false;
 };
 

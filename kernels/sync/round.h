@@ -17,7 +17,9 @@
 // Step 3 needs no fence before the header. On NVIDIA it rests on the hardware, and not on PTX's
 // memory model: when a launch has ended, its loads have returned, and its clears and discards have
 // taken effect in this GPU's L2 cache, where the peers' writes land. For AMD and the CPU, see
-// `pdl_wait` in platform/hip.h and platform/cpu.h.
+// `pdl_wait` in platform/hip.h and platform/cpu.h. A workspace in host memory lies behind no such
+// cache. There every thread begins with a fence, which releases the last launch's clears and
+// acquires the headers that it received.
 //
 // Wrapping. Call numbers may wrap. Only the headers hold them, and every launch rewrites those, so
 // no header is ever more than two rounds old. Lamport buffers and channel flags hold zero when they
@@ -41,6 +43,7 @@ class Round {
  public:
   // Sends the call header to every peer. It must follow `pdl_wait`.
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
+    if (kWorld == kAnyWorld && R4D_RARELY(launch.options & FENCES_ROUNDS)) fence();
     // The last threads have the least else to do. Nothing waits for the result until `check_start`.
     if (block() == 0 && thread() == threads() - 1) others_ = add_local(unfinished(), blocks());
     call_ = load_local(counters()->calls + block()) + 1;

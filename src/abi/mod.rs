@@ -42,6 +42,10 @@ pub const SAMPLE_ROW_PACKS: u32 = 17;
 pub const EXCHANGES_ADDRESSES: u32 = 1;
 /// In `Launch::options`: the transport allows a rank to discard scratch from its cache.
 pub const MAY_DISCARD: u32 = 2;
+/// In `Launch::options`: the flags that hand registered arrays to the peers, and back, need a fence.
+pub const FENCES_ZERO_COPY: u32 = 4;
+/// In `Launch::options`: a launch begins with a fence. Only instances for any rank count read this.
+pub const FENCES_ROUNDS: u32 = 8;
 
 /// A wait reached its deadline.
 pub const FAULT_TIMEOUT: u8 = 1;
@@ -133,8 +137,11 @@ pub struct ChannelFlag {
 pub struct Control {
     /// A `Fault` that any rank has reported, this one included. Every launch loads it first.
     pub abort_flag: u64,
-    /// Keeps the word that every launch loads apart from those that every launch writes.
-    pub padding: [u64; 15],
+    /// The host sets it once a peer has left, whose memory may then be unbound from the multicast
+    /// address.
+    pub multicast_has_ended: u64,
+    /// Keeps the words that every launch loads apart from those that every launch writes.
+    pub padding: [u64; 14],
     /// The call headers, by parity and then by peer index.
     pub headers: [[u64; MAX_RANKS]; 2],
     /// By parity, then peer index, then channel.
@@ -249,7 +256,7 @@ pub struct Launch {
     pub tile_packs: u32,
     /// How many channels share the message. A block works through whole channels.
     pub channels: u32,
-    /// `EXCHANGES_ADDRESSES` and `MAY_DISCARD`.
+    /// `EXCHANGES_ADDRESSES`, `MAY_DISCARD` and the two `FENCES_` bits.
     pub options: u32,
     /// The offset in this struct of every peer's `Outbox`: that of `outboxes`, or one in the tail.
     pub outboxes_at: u16,

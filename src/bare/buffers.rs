@@ -8,11 +8,11 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 
 use super::handle::Handle;
-use super::{allocated_bytes, self_test, wording, world_of_flags};
+use super::{allocated_bytes, probe, self_test, used_bytes, wording, world_of_flags};
 use crate::error::{Result, ensure, error};
 use crate::launch::{Program, Status};
-use crate::platform::{Device, Memory};
-use crate::settings;
+use crate::platform::{Device, Memory, Uuid};
+use crate::{identity, settings};
 
 const MAX_BYTES: u64 = 1 << 40;
 
@@ -21,6 +21,8 @@ pub struct Buffer {
     /// As the application asked.
     pub bytes: u64,
     pub device: &'static dyn Device,
+    /// Its owner's `identity::of_gpu`.
+    pub gpu: Uuid,
     pub origin: Origin,
     _memory: Box<dyn Memory>,
 }
@@ -72,15 +74,17 @@ pub fn allocate(bytes: u64) -> Result<(u64, Handle)> {
     let program = self_test::tested_program(device);
     let (memory, ipc_handle) = device.allocate(allocated_bytes(bytes))?;
     let (address, serial) = (memory.address(), SERIALS.fetch_add(1, Relaxed));
-    let handle =
-        Handle::new(device.platform(), serial, bytes, ipc_handle, &program.clone().map(drop))?;
+    let (gpu, outcome) = (identity::of_gpu(device)?, program.clone().map(drop));
+    let handle = Handle::new(device.platform(), serial, bytes, ipc_handle, gpu, &outcome)?;
+    // SAFETY: the allocation is new, and the handle is its own.
+    unsafe { probe::leave_mark(device, address, &handle) }?;
 
     let setting = TIMEOUT.lock();
     let timeout = setting.map_or_else(settings::timeout, Ok)?;
     let new_status = |world| Status::new(device, &*device.side_stream()?, timeout, wording(world));
     let status = world_of_flags(bytes).map(new_status).transpose()?;
     let origin = Origin::Allocated { serial, program, status };
-    let buffer = Arc::new(Buffer { address, bytes, device, origin, _memory: memory });
+    let buffer = Arc::new(Buffer { address, bytes, device, gpu, origin, _memory: memory });
     ENTRIES.write().insert(address, Entry { buffer, owned: true, opens: 0 });
     Ok((address, handle))
 }
@@ -89,7 +93,7 @@ pub fn open(handle: &[u8]) -> Result<u64> {
     let platform = settings::platform()?;
     let handle = Handle::parse(handle, platform)?;
     let device = platform.current_device()?;
-    self_test::tested_program(device)
+    let program = self_test::tested_program(device)
         .map_err(|cause| error!(Unsupported, "this rank failed its self-test: {cause}"))?;
 
     let _adding = TIMEOUT.lock();
@@ -110,12 +114,20 @@ pub fn open(handle: &[u8]) -> Result<u64> {
         }
         None => {
             ensure!(!is_local, InvalidArgument, "the handle's buffer has been freed");
-            let memory = device.import(&handle.ipc_handle, allocated_bytes(handle.bytes))?;
+            let (bytes, gpu) = (handle.bytes, handle.gpu);
+            // A peer on this rank's own GPU needs no link, so its failure has another cause.
+            let is_remote = gpu != identity::of_gpu(device)?;
+            let memory = device.import(&handle.ipc_handle, allocated_bytes(bytes));
+            let memory = memory.map_err(|e| if is_remote { e.into_unsupported() } else { e })?;
             let (address, origin) = (memory.address(), Origin::Imported(Box::new(handle)));
-            Arc::new(Buffer { address, bytes: handle.bytes, device, origin, _memory: memory })
+            Arc::new(Buffer { address, bytes, device, gpu, origin, _memory: memory })
         }
     };
     let address = buffer.address;
+    if buffer.gpu != identity::of_gpu(device)? {
+        // SAFETY: the buffer is the one that the handle describes, and we hold it.
+        unsafe { probe::check_link(program, address, &handle) }?;
+    }
     ENTRIES.write().entry(address).or_insert(Entry { buffer, owned: false, opens: 0 }).opens += 1;
     Ok(address)
 }
@@ -165,7 +177,7 @@ pub fn zero(address: u64, bytes: u64) -> Result<()> {
     buffer.device.synchronize()?;
     let side = buffer.device.side_stream()?;
     // SAFETY: the range lies in the buffer, which we hold.
-    unsafe { side.zero(address, if is_whole { allocated_bytes(bytes) } else { bytes }) }?;
+    unsafe { side.zero(address, if is_whole { used_bytes(bytes) } else { bytes }) }?;
     buffer.status().filter(|_| is_whole).map_or(Ok(()), |status| status.reset(&*side))
 }
 

@@ -9,7 +9,7 @@ use crate::dtype::Dtype;
 use crate::error::{Result, ensure, error};
 use crate::launch::{Array, Group, Inbox, Program};
 use crate::platform::{Device, Stream};
-use crate::transport::Abilities;
+use crate::transport::{Abilities, most_on_one_gpu};
 
 /// A pointer, with the name that the entry point gives it.
 pub type Named = (&'static str, u64);
@@ -45,7 +45,7 @@ impl<const W: usize> CheckedBuffers<W> {
             status: self.flags[0].status().expect("own flags have a status"),
             rank: self.rank,
             inboxes: &self.inboxes,
-            ranks_per_gpu: W as u32,
+            ranks_per_gpu: most_on_one_gpu(self.flags.iter().map(|flags| &flags.gpu)),
             abilities: Abilities::P2P,
             multicast: 0,
             counters: self.seq.address,

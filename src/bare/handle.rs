@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, ensure};
 use crate::identity::{check_build, this_build, this_process};
-use crate::platform::{IpcHandle, Platform};
+use crate::platform::{IpcHandle, Platform, Uuid};
 
 pub const HANDLE_BYTES: usize = size_of::<Handle>();
 const MAGIC: [u8; 4] = *b"r4d\x01";
@@ -24,8 +24,10 @@ pub struct Handle {
     /// As the application asked.
     pub bytes: u64,
     pub ipc_handle: IpcHandle,
+    /// The exporter's `identity::of_gpu`.
+    pub gpu: Uuid,
     /// Why the exporter failed its self-test; empty if it passed.
-    failure: [u8; 120],
+    failure: [u8; 104],
 }
 
 fn padded<const N: usize>(text: &str) -> [u8; N] {
@@ -42,6 +44,7 @@ impl Handle {
         serial: u64,
         bytes: u64,
         ipc_handle: IpcHandle,
+        gpu: Uuid,
         outcome: &Result<()>,
     ) -> Result<Self> {
         let failure = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
@@ -54,6 +57,7 @@ impl Handle {
             serial,
             bytes,
             ipc_handle,
+            gpu,
             failure: padded(&failure),
         };
         handle.checksum = handle.expected_checksum();
@@ -97,6 +101,11 @@ impl Handle {
         Ok(handle)
     }
 
+    /// A word that differs from one allocation to the next, and is neither all zeros nor all ones.
+    pub fn mark(&self) -> u64 {
+        0x5eed << 32 | u64::from(self.checksum)
+    }
+
     pub fn is_from_this_process(&self) -> Result<bool> {
         Ok(self.process == this_process()?)
     }
@@ -115,7 +124,7 @@ mod tests {
     #[test]
     fn a_failed_self_test_travels_to_the_peer() {
         let outcome = Err(error!(Unsupported, "a wrong sum"));
-        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &outcome).unwrap();
+        let handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], [3; 16], &outcome).unwrap();
         let expected =
             (ErrorKind::Unsupported, "the peer failed its self-test: a wrong sum".into());
         assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Cuda), expected);
@@ -123,7 +132,7 @@ mod tests {
 
     #[test]
     fn another_release_or_platform_is_a_mismatch() {
-        let mut handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], &Ok(())).unwrap();
+        let mut handle = Handle::new(Platform::Cuda, 1, 64, [7; 8], [3; 16], &Ok(())).unwrap();
         assert!(Handle::parse(bytemuck::bytes_of(&handle), Platform::Cuda).is_ok());
         assert_eq!(refusal(bytemuck::bytes_of(&handle), Platform::Cpu).0, ErrorKind::Mismatch);
         handle.release = padded("99.0.0");

@@ -37,7 +37,7 @@ impl Liveness {
         let shared = shared.map(|end| end.map(Socket::adopt).ok_or_else(lost));
         let shared: Arc<[Socket]> = shared.collect::<Result<_>>()?;
         let watched = shared.clone();
-        let thread = thread::Builder::new().name("r4d-monitor".into()).stack_size(128 << 10);
+        let thread = thread::Builder::new().name("r4d-monitor".into());
         let monitor = thread.spawn(move || monitor(&watched, rank, on_departure));
         let monitor = Mutex::new(Some(monitor.attempting("start a thread")?));
         Ok(Self { own, shared, monitor })

@@ -9,7 +9,8 @@ use crate::error::{ErrorKind, Result};
 use crate::interrupt::Interrupts;
 use crate::transport::release;
 
-/// How long a rank keeps memory that its peers have mapped by IPC handle, for them to unmap it.
+/// How long a rank keeps memory that its peers have mapped by IPC handle, for them to unmap it; and
+/// memory that is bound for multicast, for them to hear that it is leaving.
 const UNMAP_TIMEOUT: Duration = Duration::from_millis(700);
 
 impl Communicator {
@@ -73,9 +74,8 @@ impl Communicator {
         self.health.announce(Departure::Closed);
         self.health.set_workspaces(&[]);
 
-        *self.multicast_mapping = None;
         let mut regions = std::mem::take(&mut self.regions.get_mut().by_start);
-        let mut is_borrowed = false;
+        let mut is_borrowed = self.multicast != 0;
         for region in regions.values_mut().chain([&mut *self.workspace]) {
             region.imports.clear();
             is_borrowed |= region.is_borrowed;
@@ -83,6 +83,7 @@ impl Communicator {
         release::flush(self.device());
         let timeout = if is_borrowed { UNMAP_TIMEOUT } else { Duration::ZERO };
         let unmapped = self.wait_for_unmapping(timeout);
+        *self.multicast_mapping = None;
         drop(regions);
         self.workspace.allocation = None;
         release::flush(self.device());

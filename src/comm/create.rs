@@ -1,6 +1,7 @@
 //! Creation: bootstrap, agree on the settings, share the workspace, and prove that it works.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -13,7 +14,7 @@ use crate::bootstrap::Bootstrap;
 use crate::bootstrap::introduction::{self, Exchange};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::fork::Owned;
-use crate::launch::{Program, Status, Wording};
+use crate::launch::{Program, Status, Wording, Words};
 use crate::platform::{Device, Platform};
 use crate::select::{Model, Router, Tuning};
 use crate::transport::release::{self, UsedBy};
@@ -109,7 +110,7 @@ fn prepare_device(config: &Config, timeout: Duration) -> Result<DeviceResources>
     Ok(DeviceResources {
         program,
         order: (device.platform() != Platform::Cpu).then(|| Order::new(device)).transpose()?,
-        health: Arc::new(Health::new(config.rank, status, side)),
+        health: Arc::new(Health::new(config.rank, program, status, side)),
     })
 }
 
@@ -122,6 +123,7 @@ fn create(
     let chosen = config
         .check()
         .and(settings::enabled())
+        .and(settings::multicast())
         .and_then(|_| config.device.platform())
         .map(|platform| Settings { platform, world_size, max_bytes, exact });
     bootstrap.agree("agree on their settings", chosen)?;
@@ -133,23 +135,31 @@ fn create(
     connect(config, bootstrap, resources, adopted).inspect_err(|_| release::flush(device))
 }
 
+/// Why this rank would rather do without multicast, if it would.
+fn wish_for_multicast(config: &Config, model: &Model, setting: Option<bool>) -> Result<()> {
+    ensure!(setting != Some(false), Unsupported, "R4D_MULTICAST is 0");
+    ensure!(
+        setting.is_some() || model.has_use_for_multicast(config.world_size.into(), config.exact),
+        Unsupported,
+        "no call of this group would choose a multimem kernel; R4D_MULTICAST=1 sets it up anyway"
+    );
+    Ok(())
+}
+
 fn open_transport(
     bootstrap: Bootstrap,
     device: &'static dyn Device,
     rank: usize,
     adopted: Option<Adopted>,
 ) -> Result<Transport> {
-    let unless =
-        |is_wrong, why: &str| if is_wrong { Err(error!(Unsupported, "{why}")) } else { Ok(()) };
-    let is_usable = unless(
-        adopted.is_some_and(|adopted| !device.is_coherent(adopted.buffers[rank])),
-        "its buffer is not coherent while kernels run; allocate it uncached or fine-grained",
-    );
-    let multicast = unless(
-        adopted.is_some_and(|adopted| adopted.multicast == 0),
-        "the application gave no multicast address",
-    );
-    Transport::connect(bootstrap, device, rank, is_usable, multicast)
+    let multicast = match adopted {
+        Some(Adopted { multicast: 0, .. }) => {
+            Err(error!(Unsupported, "the application gave no multicast address"))
+        }
+        _ => Ok(()),
+    };
+    let workspace = adopted.map(|adopted| adopted.buffers[rank]);
+    Transport::connect(bootstrap, device, rank, workspace, multicast)
 }
 
 fn connect(
@@ -160,9 +170,7 @@ fn connect(
 ) -> Result<Communicator> {
     let (&Config { rank, world_size, max_bytes, exact, .. }, timeout) = (config, bootstrap.timeout);
     if bootstrap.passes_descriptors() {
-        let status = health.status.clone();
-        let liveness =
-            bootstrap.watch_peers(rank, move |peer, why| status.record_departure(peer, why))?;
+        let liveness = bootstrap.watch_peers(rank, health.on_departure())?;
         health.liveness.get_or_init(|| liveness);
     }
     bootstrap.stops = Some(health.clone());
@@ -175,29 +183,41 @@ fn connect(
     transport.bootstrap.agree("agree on the cost model", summary)?;
 
     let layout = Layout::new(platform, world_size.into(), max_bytes);
-    let (workspace, descriptor) = match adopted {
+    let mut model = Model::new(tuning?, layout.lamport_bytes, transport.abilities(), Ok(()));
+    let multicast_unit = transport.multicast_possible().and_then(|()| {
+        let wish = wish_for_multicast(config, &model, settings::multicast()?);
+        transport.bootstrap.share("choose multicast", Ok(wish))?.into_iter().try_for_each(|w| w)?;
+        if adopted.is_some() { Ok(1) } else { transport.multicast_unit() }
+    });
+    let workspace = match adopted {
         Some(Adopted { buffers, .. }) => {
             let start = buffers[transport.rank] + Layout::PROBE;
             // SAFETY: the range lies in this rank's buffer, where no peer writes before the next step.
             let cleared = unsafe { side.zero(start, layout.scratch - Layout::PROBE) };
-            (transport.adopt(cleared.map(|()| buffers), layout.bytes)?, None)
+            transport.adopt(cleared.map(|()| buffers), layout.bytes)?
         }
-        None => transport.allocate("allocate its workspace", Ok(layout.bytes), UsedBy::R4d)?,
+        None => {
+            let bytes = layout.bytes.next_multiple_of(multicast_unit.clone().unwrap_or(1));
+            transport.allocate("allocate its workspace", Ok(bytes), UsedBy::R4d)?
+        }
     };
+    let words = Words { program, side };
     // SAFETY: the layout keeps that place in every workspace for the probe.
-    unsafe { transport.probe(side, &workspace, Layout::PROBE) }?;
+    unsafe { transport.probe(&words, &health.status, &workspace, Layout::PROBE) }?;
 
-    let multicast = transport.multicast_possible().and_then(|()| match adopted {
+    let multicast = multicast_unit.and_then(|unit| match adopted {
         Some(adopted) => Ok((adopted.multicast, None)),
         None => transport
-            .map_multicast(descriptor, layout.bytes)
+            .map_multicast(&workspace, unit)
             .map(|mapping| (mapping.address(), Some(mapping))),
     });
-    let has_multicast = multicast.as_ref().map(drop).map_err(ToString::to_string);
-    let model = Model::new(tuning?, layout.lamport_bytes, transport.abilities(), has_multicast);
-    let (multicast, multicast_mapping) = multicast.unwrap_or((0, None));
+    let (multicast, multicast_mapping) = multicast.unwrap_or_else(|cause| {
+        model.do_without_multicast(&cause);
+        (0, None)
+    });
     let inboxes: Vec<_> = workspace.pieces.iter().map(|&piece| layout.inbox(piece)).collect();
     health.set_workspaces(&inboxes);
+    health.has_multicast.store(multicast != 0, Relaxed);
     let mut communicator = Communicator {
         rank,
         exact,

@@ -123,9 +123,7 @@ impl Communicator {
             Ok(bytes.max(1))
         };
         let made = self.add_region(|transport, is_healthy| {
-            Ok(transport
-                .allocate("allocate a buffer", is_healthy.and(checked()), UsedBy::Application)?
-                .0)
+            transport.allocate("allocate a buffer", is_healthy.and(checked()), UsedBy::Application)
         })?;
         Ok(made.expect("it was allocated"))
     }

@@ -95,7 +95,7 @@ pub(crate) fn presumed_model(query: &Query) -> Result<Model> {
     Ok(Model::new(
         tuning,
         layout.lamport_bytes,
-        Abilities::P2P,
+        Abilities::of(platform.usual_link(), false),
         Err(platform.why_no_multimem().into()),
     ))
 }

@@ -6,7 +6,7 @@ use super::{Communicator, Layout};
 use crate::error::{Error, ErrorKind, Result};
 use crate::ops::self_test::SelfTest;
 use crate::ops::{Kernel, Listing};
-use crate::platform::Link;
+use crate::platform::{Link, Platform};
 use crate::select::Router;
 
 /// The ranks have just been in touch, so a longer wait means that writes are being lost.
@@ -21,7 +21,7 @@ impl Communicator {
             && let Err(failure) = self.test_kernels("check its multimem kernels", true)
         {
             let mut model = self.model().clone();
-            (model.abilities.multicast, model.why_no_multicast) = (false, failure.to_string());
+            model.do_without_multicast(&failure);
             (self.multicast, self.router) = (0, Router::new(model));
             self.reset_workspace()?;
         }
@@ -44,12 +44,21 @@ impl Communicator {
         // All tests run even after a wrong answer, or the peers would wait for this rank.
         let outcomes: Vec<_> =
             Kernel::all().filter(is_offered).map(|kernel| test.run(kernel)).collect();
+        // A rank whose driver has failed falls out of step, and its peers' errors follow from that.
+        let is_drivers = |cause: &&Error| cause.kind() == ErrorKind::System;
+        let drivers = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).find(is_drivers);
+        let drivers = drivers.cloned().map_or(Ok(()), |cause| Err(cause.into_unsupported()));
+        self.transport.lock().bootstrap.vote(step, drivers)?;
+
         let outcome = outcomes.into_iter().collect::<Result<()>>().map_err(|cause| {
             let may_share_a_queue =
                 self.model().costs.link == Link::Shared && cause.kind() != ErrorKind::Unsupported;
+            let setting = match self.device().platform() {
+                Platform::Hip => "GPU_MAX_HW_QUEUES",
+                _ => "CUDA_DEVICE_MAX_CONNECTIONS",
+            };
             match may_share_a_queue {
-                true => cause
-                    .within("ranks in one process on one GPU need CUDA_DEVICE_MAX_CONNECTIONS=32"),
+                true => cause.within(&format!("ranks in one process on one GPU need {setting}=32")),
                 false => cause,
             }
         });

@@ -3,6 +3,7 @@
 use super::plan::{self, Planner, Protocol, Shots};
 use super::sources::Source;
 
+#[derive(Clone, Copy)]
 pub struct Code {
     pub source: &'static Source,
     pub protocol: Protocol,

@@ -67,6 +67,7 @@ impl Group<'_> {
             ranks_per_gpu: self.ranks_per_gpu,
             scratch_bytes: self.scratch_bytes,
             resident_blocks: device.resident_blocks(),
+            max_blocks: self.program.max_blocks,
         }
     }
 

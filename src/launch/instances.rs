@@ -37,6 +37,8 @@ type Instances = [[Option<Function>; MAX_FIXED_WORLD + 1]; REDUCERS.len()];
 
 pub struct Program {
     device: &'static dyn Device,
+    /// `settings::max_blocks`, as it was when the kernels loaded.
+    pub max_blocks: u32,
     /// By `Source::number`.
     kernels: Vec<Instances>,
 }
@@ -50,9 +52,13 @@ impl Program {
         if let Some(program) = loaded.iter().find(|program| program.device.id() == device.id()) {
             return Ok(program);
         }
+        let max_blocks = crate::settings::max_blocks()?;
         let kernels = sources::ALL.iter().map(|source| load(device, source));
-        let program =
-            Box::leak(Box::new(Self { device, kernels: kernels.collect::<Result<_>>()? }));
+        let program = Box::leak(Box::new(Self {
+            device,
+            max_blocks,
+            kernels: kernels.collect::<Result<_>>()?,
+        }));
         loaded.push(program);
         Ok(program)
     }

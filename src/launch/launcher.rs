@@ -4,7 +4,7 @@ use super::code::Code;
 use super::group::{Group, MAX_ARGUMENT_BYTES};
 use super::plan::{self, Protocol, Work};
 use super::signature::signature;
-use crate::abi::{ArrayAddresses, EXCHANGES_ADDRESSES, Launch, MAX_RANKS, MAY_DISCARD};
+use crate::abi::{ArrayAddresses, EXCHANGES_ADDRESSES, Launch, MAX_RANKS};
 use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::Stream;
@@ -82,8 +82,7 @@ impl Group<'_> {
         let mut launch: Launch = unsafe { std::mem::zeroed() };
         (launch.kernel, launch.dtype, launch.reduce) = (source.number, dtype, reduce);
         let registered = arguments.registered();
-        launch.options = registered.map_or(0, |_| EXCHANGES_ADDRESSES)
-            | if self.abilities.discard { MAY_DISCARD } else { 0 };
+        launch.options = registered.map_or(0, |_| EXCHANGES_ADDRESSES) | self.abilities.options();
         let is_flag = protocol == Protocol::Flag;
         let registered = is_flag.then_some(registered.unwrap_or(NOTHING_REGISTERED));
         let used = self.describe(&mut launch, A::TAIL_BYTES, registered);
@@ -91,6 +90,8 @@ impl Group<'_> {
         // Only a flag kernel's instances for any rank count move tiles in long runs, as the CPU
         // needs, and find their `PeerScratch` behind an op's own arguments.
         let needs_any_world = is_flag && (limits.is_cpu || A::TAIL_BYTES > 0);
+        // Those instances are also the only ones that begin with a fence.
+        let needs_any_world = needs_any_world || !self.abilities.rounds_without_fence;
         let may_be_fixed = arguments.is_aligned() && !needs_any_world;
 
         let (digest, mut first) = (arguments.digest(), 0);

@@ -12,6 +12,7 @@ mod signature;
 pub mod sources;
 mod state_pool;
 mod status;
+mod words;
 
 pub use array::Array;
 pub use code::Code;
@@ -21,3 +22,4 @@ pub use instances::Program;
 pub use launcher::{Arguments, Extent, NOTHING_REGISTERED};
 pub use signature::{MAX_MESSAGE_BYTES, digest};
 pub use status::Status;
+pub use words::Words;

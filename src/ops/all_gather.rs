@@ -23,7 +23,7 @@ pub static SPEC: OpSpec = OpSpec {
     must_match: arrays::MUST_MATCH,
     constraints: &[needs::ANY_WORLD, OUTPUT_LENGTH],
     fallback: to_all_peers,
-    self_test: arrays::self_test,
+    self_test: super::array_self_test::run,
     kernels: &[
         KernelSpec::new(
             Code::new(&sources::ALL_GATHER_LAMPORT, Protocol::Lamport, Shots::One),
@@ -41,7 +41,8 @@ pub static SPEC: OpSpec = OpSpec {
         KernelSpec::new(
             Code::new(&sources::ALL_GATHER_LAMPORT_MULTIMEM, Protocol::Lamport, Shots::One),
             JOINED,
-            |n, w| Traffic::new(n, (w + 1.0) / 2.0 * n, 0.0),
+            // The switch also sends a rank its own shard.
+            |n, w| Traffic::new(n, w * n, 0.0),
         )
         .with_multicast()
         .with_own_symbol(),

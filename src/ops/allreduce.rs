@@ -24,7 +24,7 @@ pub static SPEC: OpSpec = OpSpec {
     must_match: arrays::MUST_MATCH,
     constraints: &[needs::COMM, needs::ANY_WORLD, needs::LENGTH],
     fallback: two_shot,
-    self_test: arrays::self_test,
+    self_test: super::array_self_test::run,
     kernels: &[
         KernelSpec::new(
             Code::new(&sources::ALLREDUCE_LAMPORT, Protocol::Lamport, Shots::One),

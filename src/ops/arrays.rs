@@ -1,11 +1,8 @@
-//! What the ops on one input array and one output array share: their checks, their arguments and
-//! their self-test.
+//! What the ops on one input array and one output array share: their checks and their arguments.
 
-use super::query::Query;
-use super::self_test::SelfTest;
-use super::spec::{Kernel, ZeroCopy};
+use super::spec::ZeroCopy;
 use crate::abi::{ArrayAddresses, Launch, MAX_RANKS, PACK_BYTES};
-use crate::dtype::{Dtype, Reduce};
+use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::launch::{Arguments, Array, Extent};
 use crate::platform::{Device, Stream};
@@ -49,7 +46,7 @@ pub struct Checked {
 
 impl ArrayOp {
     /// Whether the input, and whether the output, has a shard for each rank.
-    fn has_shards(&self) -> (bool, bool) {
+    pub(super) fn has_shards(&self) -> (bool, bool) {
         (self.input == Input::Scattered, self.output == Output::Gathered)
     }
 
@@ -150,91 +147,4 @@ impl Arguments for Message<'_> {
         (launch.input, launch.output) = (self.input + first, self.output + first);
         (launch.stride, launch.root) = (self.shard_bytes, self.root as u8);
     }
-}
-
-/// Shard lengths, in elements. Only the second is a whole number of packs, and so runs the instances
-/// for a fixed rank count.
-const UNALIGNED: usize = 309;
-const ALIGNED: usize = 312;
-
-/// Runs a kernel on unaligned, aligned and registered arrays, as far as it takes those.
-pub fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
-    // Ranks that take turns on one GPU need milliseconds for a launch, so each kernel gets only a few
-    // dtypes. A multimem kernel has an instruction for each dtype, and gets them all.
-    let number = usize::from(kernel.number());
-    let rotated = |dtypes: &[Dtype]| {
-        Vec::from_iter(dtypes.iter().copied().cycle().skip(number).take(dtypes.len()))
-    };
-    let (any, tuned) =
-        (rotated(&[Dtype::Bf16, Dtype::Fp32, Dtype::Fp16, Dtype::I32]), rotated(&Dtype::TUNED));
-    let takes = if kernel.needs.multicast { Dtype::TUNED.len() } else { 1 };
-    let mut cases =
-        vec![(if kernel.needs.multicast { &tuned } else { &any }, takes, UNALIGNED, false)];
-    cases.push((&tuned, 1, ALIGNED, false));
-    if kernel.zero_copy != ZeroCopy::Never {
-        cases.push((&tuned, 1, ALIGNED, true));
-    }
-
-    let (world, mut outcome) = (u64::from(test.group.world()), Ok(()));
-    for (salt, (dtypes, takes, length, is_registered)) in cases.into_iter().enumerate() {
-        let admits = |&&dtype: &&Dtype| {
-            kernel
-                .admits(&Query { exact: false, ..Query::new(world, dtype, world * length as u64) })
-        };
-        for &dtype in dtypes.iter().filter(admits).take(takes) {
-            outcome = outcome.and(run_case(
-                test,
-                kernel,
-                dtype,
-                length,
-                is_registered,
-                4 * number + salt,
-            ));
-        }
-    }
-    outcome
-}
-
-fn run_case(
-    test: &mut SelfTest,
-    kernel: Kernel,
-    dtype: Dtype,
-    length: usize,
-    is_registered: bool,
-    salt: usize,
-) -> Result<()> {
-    let op = kernel.op.arrays.expect("this self-test is for ops on two arrays");
-    let (me, world) = (test.group.rank as usize, test.group.world() as usize);
-    let (input_has_shards, output_has_shards) = op.has_shards();
-    // Without shards, the message is made longer, so that a two-shot has work for every rank.
-    let length = if input_has_shards || output_has_shards { length } else { world * length };
-    let elements = |has_shards| 0..if has_shards { world * length } else { length };
-    let given = dtype.encode(elements(input_has_shards).map(|i| test.value(me, i, salt)));
-    let own_shard = if input_has_shards { me * length } else { 0 };
-    let from = |rank, i: usize| test.value(rank, own_shard + i % length, salt);
-    let expected = dtype.encode(elements(output_has_shards).map(|i| match op.output {
-        Output::Reduced => (0..world).map(|rank| from(rank, i)).sum(),
-        Output::Gathered => from(i / length, i),
-        Output::FromRoot => from(0, i),
-    }));
-
-    test.free_all();
-    let input = test.input(&given)?;
-    let is_broadcast = (op.input, op.output) == (Input::Whole, Output::FromRoot);
-    let output = if is_broadcast { input } else { test.output(&expected)? };
-    let (reads, writes) =
-        kernel.zero_copy.allows(input == output, test.group.abilities.remote_reads);
-    let mut registered = [ArrayAddresses::default(); MAX_RANKS];
-    let at_peers = test.memory_at_peers.iter().flatten().filter(|_| is_registered);
-    for (arrays, memory) in registered.iter_mut().zip(at_peers) {
-        arrays.input = if reads { memory + test.offset_of(input) } else { 0 };
-        arrays.output = if writes { memory + test.offset_of(output) } else { 0 };
-    }
-    let message = Message {
-        registered: (kernel.zero_copy != ZeroCopy::Never).then_some(&registered),
-        ..Message::new(input, output, length as u64 * dtype.size())
-    };
-    // SAFETY: the arrays lie in the test's memory, and `expect` waits for the kernel.
-    unsafe { test.group.launch(&kernel.code, (dtype, Reduce::Sum), &message, test.stream()) }?;
-    test.expect(kernel, dtype, &[(output, &expected)])
 }

@@ -18,7 +18,7 @@ pub static SPEC: OpSpec = OpSpec {
     must_match: arrays::MUST_MATCH,
     constraints: &[needs::ANY_WORLD, needs::LENGTH],
     fallback: |n, _| Traffic::new(n, n, 0.0),
-    self_test: arrays::self_test,
+    self_test: super::array_self_test::run,
     kernels: &[KernelSpec::new(
         Code::new(&sources::BROADCAST_CHUNKED, Protocol::Flag, Shots::One)
             .planned_by(plan::from_root),

@@ -6,6 +6,7 @@
 mod all_gather;
 mod allreduce;
 pub mod allreduce_rmsnorm;
+mod array_self_test;
 pub mod arrays;
 pub mod barrier;
 mod broadcast;

@@ -38,7 +38,7 @@ prop_compose! {
         (bytes, rows, cols) in (any_size(MAX_MESSAGE_BYTES), any_size(1000), any_size(1 << 20)),
     ) -> Case {
         let (scratch_bytes, resident_blocks) = ((32 + scratch_packs) * PACK_BYTES, if is_cpu { 1 } else { 2 * sms });
-        let limits = Limits { is_cpu, world, ranks_per_gpu, scratch_bytes, resident_blocks };
+        let limits = Limits { is_cpu, world, ranks_per_gpu, scratch_bytes, resident_blocks, max_blocks: u32::MAX };
         Case { limits, lamport_bytes: lamport_kib << 10, bytes, rows, cols }
     }
 }
@@ -128,7 +128,7 @@ proptest! {
 
     #[test]
     fn ranks_on_different_cards_agree(case in any_case(), other_sms in 16..=320u32) {
-        let other = Limits { resident_blocks: 2 * other_sms, ..case.limits };
+        let other = Limits { resident_blocks: 2 * other_sms, max_blocks: other_sms, ..case.limits };
         for (kernel, work, ours) in case.plans() {
             let theirs = (kernel.code.plan)(&other, &work);
             // A kernel on rows keeps its tiles to itself, but its bits may depend on the block's size.

@@ -17,7 +17,7 @@ pub static SPEC: OpSpec = OpSpec {
     must_match: arrays::MUST_MATCH,
     constraints: &[needs::ANY_WORLD, needs::LENGTH, needs::DIVISIBLE],
     fallback: to_each_peer,
-    self_test: arrays::self_test,
+    self_test: super::array_self_test::run,
     kernels: &[
         KernelSpec::new(
             Code::new(&sources::REDUCE_SCATTER_LAMPORT, Protocol::Lamport, Shots::One),
@@ -35,7 +35,8 @@ pub static SPEC: OpSpec = OpSpec {
         KernelSpec::new(
             Code::new(&sources::REDUCE_SCATTER_MULTIMEM, Protocol::Flag, Shots::One),
             IN_SWITCH_ORDER,
-            |n, w| Traffic::new(n / w, (n + n / w) / 2.0, n),
+            // The switch also reads from a rank its own shard.
+            |n, w| Traffic::new(n / w, n, n),
         )
         .with_constraints(SWITCH_CONSTRAINTS)
         .with_multicast()

@@ -58,8 +58,7 @@ impl KernelSpec {
             traffic,
             zero_copy: ZeroCopy::Never,
             constraints: &[],
-            // Both protocols send their call headers without a fence.
-            needs: Abilities { release_without_fence: true, ..Abilities::NONE },
+            needs: Abilities::NONE,
             self_test: None,
             listing: Listing::ByName,
         }
@@ -120,7 +119,7 @@ pub struct BareEntry {
 pub struct Traffic {
     /// What the launcher cuts into pieces: the message, or one shard if the op has shards.
     pub message: f64,
-    /// What the rank sends. Where multicast makes the two directions differ, this is their mean.
+    /// What the rank sends or receives, whichever is more. A link carries both at once.
     pub wire: f64,
     /// The operands that the rank reads from its own memory.
     pub local: f64,

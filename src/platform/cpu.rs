@@ -13,7 +13,7 @@ use crate::abi::{Launch, StatusWords};
 use crate::error::{Attempt, Result, ensure, error};
 use crate::platform::device::{Device, Function, Grid};
 use crate::platform::kind::Platform;
-use crate::platform::sharing::{Export, IpcHandle, Link, Memory, MulticastMember, Sharing, Uuid};
+use crate::platform::sharing::{Export, IpcHandle, Link, Memory, Multicast, Sharing, Uuid};
 use crate::platform::stream::{Event, SideStream, Stream, StreamState};
 
 unsafe extern "C" {
@@ -71,10 +71,6 @@ impl Memory for MmapRaw {
     fn address(&self) -> u64 {
         self.as_mut_ptr() as u64
     }
-}
-
-fn no_multicast() -> crate::Error {
-    error!(Unsupported, "the CPU has no multicast")
 }
 
 impl Device for Cpu {
@@ -202,16 +198,8 @@ impl Sharing for Cpu {
         None
     }
 
-    fn multicast_usable(&self) -> Result<()> {
-        Err(no_multicast())
-    }
-
-    fn create_multicast(&self, _: u32, _: u64) -> Result<OwnedFd> {
-        Err(no_multicast())
-    }
-
-    fn join_multicast(&self, _: BorrowedFd) -> Result<Box<dyn MulticastMember>> {
-        Err(no_multicast())
+    fn multicast(&self) -> Result<&dyn Multicast> {
+        Err(error!(Unsupported, "the CPU has no multicast"))
     }
 
     fn uuid(&self) -> Result<Uuid> {

@@ -16,6 +16,11 @@ pub trait Memory: Send + Sync {
     fn release_waits(&self) -> bool {
         false
     }
+
+    /// The driver's handle of memory from `allocate_by_descriptor`.
+    fn driver_handle(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// What another process needs to map an allocation.
@@ -54,11 +59,27 @@ pub struct Export {
     pub offset: u64,
 }
 
-/// This device's membership of a multicast object.
-pub trait MulticastMember {
-    /// Binds all of the memory behind a descriptor, and maps the multicast address. It blocks until
-    /// every device has joined.
-    fn bind(self: Box<Self>, memory: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>>;
+/// A device's calls for multicast. Any of them may block for good if the fabric manager is broken.
+pub trait Multicast: Sync {
+    /// The size of which a bound allocation must be a multiple.
+    fn unit(&self, world: u32) -> Result<u64>;
+
+    /// An object for `world` devices that each bind `bytes`, and its descriptor for the others.
+    fn create(&self, world: u32, bytes: u64) -> Result<(Box<dyn MulticastObject>, OwnedFd)>;
+    fn import(&self, descriptor: BorrowedFd) -> Result<Box<dyn MulticastObject>>;
+}
+
+pub trait MulticastObject: Send {
+    fn add_this_device(&self) -> Result<()>;
+
+    /// Binds memory from `allocate_by_descriptor`, whose `bytes` are a multiple of `unit`, and maps
+    /// the multicast address. It blocks until every device has been added.
+    fn bind(
+        self: Box<Self>,
+        memory: Box<dyn Memory>,
+        bytes: u64,
+        unit: u64,
+    ) -> Result<Box<dyn Memory>>;
 }
 
 pub trait Sharing {
@@ -83,13 +104,13 @@ pub trait Sharing {
     /// `None` if another process cannot map these bytes.
     fn export(&self, address: u64, bytes: u64) -> Option<Export>;
 
-    /// Why this device cannot run multimem instructions, if it cannot.
-    fn multicast_usable(&self) -> Result<()>;
+    /// Whether `address` is pinned host memory, which a GPU reaches over PCIe.
+    fn is_host_memory(&self, _address: u64) -> bool {
+        false
+    }
 
-    /// A multicast object for `world` devices that each bind `bytes`. Every device must then join it,
-    /// this one too.
-    fn create_multicast(&self, world: u32, bytes: u64) -> Result<OwnedFd>;
-    fn join_multicast(&self, object: BorrowedFd) -> Result<Box<dyn MulticastMember>>;
+    /// An error says why this device cannot run multimem instructions.
+    fn multicast(&self) -> Result<&dyn Multicast>;
 
     fn uuid(&self) -> Result<Uuid>;
 

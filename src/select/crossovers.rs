@@ -46,6 +46,12 @@ impl Crossovers {
         band.map_or(&[], |band| &band.choices)
     }
 
+    pub fn name_a_multimem_kernel(&self) -> bool {
+        let is_multimem =
+            |choice| matches!(choice, Choice::Kernel(kernel) if kernel.needs.multicast);
+        self.0.iter().flat_map(|band| &band.choices).copied().any(is_multimem)
+    }
+
     /// What ranks compare. However many bands there are, it fits in one of their messages.
     pub fn summary(&self) -> String {
         const MOST_BYTES: usize = 600;

@@ -76,11 +76,13 @@ fn crossovers_choose_multimem_only_where_it_is_offered_and_allowed() {
 }
 
 #[test]
-fn no_kernel_runs_on_a_transport_that_lacks_what_it_needs() {
-    let mut model = model(Link::Pcie, "", false);
-    model.abilities.release_without_fence = false;
-    let query = Query::new(WORLD, Dtype::Bf16, 8192);
-    assert_eq!(route(Op::Allreduce, &query, &model), Route::NoKernel);
-    let reason = super::why_not(Op::Allreduce, &query, &Ok(&model)).to_string();
-    assert!(reason.contains("needs a release without a fence"), "{reason}");
+fn a_link_is_charged_for_its_busier_direction() {
+    let model = model(Link::Fabric, "", true);
+    for (op, shift) in
+        [Op::AllGather, Op::ReduceScatter].into_iter().flat_map(|op| (3..28).map(move |n| (op, n)))
+    {
+        let query = Query { exact: false, ..Query::new(WORLD, Dtype::Bf16, WORLD << shift) };
+        let best = route(op, &query, &model).best().expect("there is a kernel");
+        assert!(!best.needs.multicast, "{best:?} moves more bytes, at 2^{shift} elements");
+    }
 }

@@ -6,6 +6,8 @@
 use super::cost::{self, Costs};
 use super::crossovers::{Choice, Crossovers};
 use super::tuning::Tuning;
+use crate::dtype::Dtype;
+use crate::error::Error;
 use crate::ops::{Kernel, Op, Query};
 use crate::transport::Abilities;
 
@@ -32,6 +34,24 @@ impl Model {
         let abilities = Abilities { multicast: multicast.is_ok(), ..abilities };
         let why_no_multicast = multicast.err().unwrap_or_default();
         Self { costs, crossovers, lamport_bytes, abilities, why_no_multicast }
+    }
+
+    pub fn do_without_multicast(&mut self, why: &Error) {
+        (self.abilities.multicast, self.why_no_multicast) = (false, why.to_string());
+    }
+
+    /// Whether multicast would change the route of any call in a group of `world`.
+    pub fn has_use_for_multicast(&self, world: u64, exact: bool) -> bool {
+        let with =
+            Self { abilities: Abilities { multicast: true, ..self.abilities }, ..self.clone() };
+        let is_chosen = |kernel: Kernel| {
+            (0..32).any(|shift| {
+                let query = Query { exact, ..Query::new(world, Dtype::Bf16, world << shift) };
+                route(kernel.op.op, &query, &with).best() == Some(kernel)
+            })
+        };
+        self.crossovers.name_a_multimem_kernel()
+            || Kernel::all().filter(|kernel| kernel.needs.multicast).any(is_chosen)
     }
 }
 

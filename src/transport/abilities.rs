@@ -1,6 +1,9 @@
 //! What a transport can do. A kernel's spec says which of these it needs, and the launcher tells the
 //! kernel which of the others it may use.
 
+use crate::abi::{FENCES_ROUNDS, FENCES_ZERO_COPY, MAY_DISCARD};
+use crate::platform::Link;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Abilities {
     /// A rank can read its peers' registered arrays.
@@ -9,9 +12,11 @@ pub struct Abilities {
     pub multicast: bool,
     /// A rank can drop scratch from its cache without writing it back.
     pub discard: bool,
-    /// A plain store releases what the rank's finished launches wrote. See `store_after_launches` in
-    /// `kernels/platform/cuda.h`.
-    pub release_without_fence: bool,
+    /// A plain store releases the registered arrays that the rank's finished launches wrote. See
+    /// `store_after_launches` in `kernels/platform/cuda.h`.
+    pub zero_copy_without_fence: bool,
+    /// The end of a launch releases what it did to the workspace. See `kernels/sync/round.h`.
+    pub rounds_without_fence: bool,
 }
 
 impl Abilities {
@@ -19,18 +24,40 @@ impl Abilities {
         remote_reads: false,
         multicast: false,
         discard: false,
-        release_without_fence: false,
+        zero_copy_without_fence: false,
+        rounds_without_fence: false,
     };
 
-    /// Those of memory that every rank has mapped from its owner's device.
-    pub const P2P: Self =
-        Self { remote_reads: true, multicast: false, discard: true, release_without_fence: true };
+    /// Those of memory that every rank has mapped from its owner's device, over a coherent link.
+    pub const P2P: Self = Self {
+        remote_reads: true,
+        multicast: false,
+        discard: true,
+        zero_copy_without_fence: true,
+        rounds_without_fence: true,
+    };
+
+    /// For a workspace that every rank has mapped.
+    pub fn of(link: Link, is_in_host_memory: bool) -> Self {
+        match is_in_host_memory {
+            true => Self { remote_reads: true, ..Self::NONE },
+            false => Self { zero_copy_without_fence: link != Link::Pcie, ..Self::P2P },
+        }
+    }
+
+    /// The bits of `Launch::options` that tell a kernel of these.
+    #[inline]
+    pub fn options(self) -> u32 {
+        let bit = |is_set, bit| if is_set { bit } else { 0 };
+        bit(self.discard, MAY_DISCARD)
+            | bit(!self.zero_copy_without_fence, FENCES_ZERO_COPY)
+            | bit(!self.rounds_without_fence, FENCES_ROUNDS)
+    }
 
     /// The name of an ability that `needed` has and `self` lacks.
     pub fn lacks(self, needed: Self) -> Option<&'static str> {
         let all = [
             (needed.remote_reads, self.remote_reads, "remote reads"),
-            (needed.release_without_fence, self.release_without_fence, "a release without a fence"),
             (needed.discard, self.discard, "discard"),
             (needed.multicast, self.multicast, "multicast"),
         ];

@@ -9,5 +9,5 @@ mod topology;
 
 pub use abilities::Abilities;
 pub use p2p::{Allocation, Region, Transport};
-pub use probe::PROBE_BYTES;
-pub use topology::check_mapped;
+pub use probe::{LINK_REMEDY, PROBE_BYTES};
+pub use topology::{check_mapped, most_on_one_gpu};

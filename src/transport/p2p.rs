@@ -32,6 +32,10 @@ impl Memory for Arc<Allocation> {
     fn address(&self) -> u64 {
         self.memory.address()
     }
+
+    fn driver_handle(&self) -> Option<u64> {
+        self.memory.driver_handle()
+    }
 }
 
 /// Allocations that are not shared by descriptor. Ranks in this process use those without mapping
@@ -66,23 +70,23 @@ pub struct Transport {
     pub device: &'static dyn Device,
     pub rank: usize,
     pub topology: Topology,
-    by_descriptor: bool,
+    pub(super) by_descriptor: bool,
 }
 
 /// A piece at this rank's address, with the mapping that we made for it, if any.
 type Reached = (u64, Option<Box<dyn Memory>>);
 
 impl Transport {
-    /// `is_usable` says whether this rank's memory suits the transport, and `multicast` whether the
-    /// application allows multicast.
+    /// `adopted` is this rank's workspace, if the application has allocated that. `multicast` says
+    /// whether the application allows multicast.
     pub fn connect(
         mut bootstrap: Bootstrap,
         device: &'static dyn Device,
         rank: usize,
-        is_usable: Result<()>,
+        adopted: Option<u64>,
         multicast: Result<()>,
     ) -> Result<Self> {
-        let own = is_usable.and_then(|()| PeerInfo::of_this_rank(device, multicast));
+        let own = PeerInfo::of_this_rank(device, adopted, multicast);
         let topology = Topology::discover(&mut bootstrap, device, own)?;
         let by_descriptor = bootstrap.passes_descriptors()
             && topology.ranks.iter().all(|peer| peer.shares_by_descriptor);
@@ -91,16 +95,12 @@ impl Transport {
 
     /// Multicast is not among them, since it needs `map_multicast` and a self-test.
     pub fn abilities(&self) -> Abilities {
-        Abilities::P2P
+        let is_in_host_memory = self.topology.ranks.iter().any(|peer| peer.is_in_host_memory);
+        Abilities::of(self.topology.link, is_in_host_memory)
     }
 
-    /// Allocates a zeroed piece on every rank. It also gives this rank's descriptor, if there is one.
-    pub fn allocate(
-        &mut self,
-        step: &str,
-        bytes: Result<u64>,
-        user: UsedBy,
-    ) -> Result<(Region, Option<OwnedFd>)> {
+    /// Allocates a zeroed piece on every rank.
+    pub fn allocate(&mut self, step: &str, bytes: Result<u64>, user: UsedBy) -> Result<Region> {
         let device = self.device;
         let hold = |memory| {
             Arc::new(Allocation { device, memory: release::droppable(device, memory, user) })
@@ -120,7 +120,7 @@ impl Transport {
             made.as_ref().map(|(memory, bytes, export, _)| (memory.address(), *bytes, *export));
         let descriptor = made.as_ref().ok().and_then(|made| made.3.as_ref()).map(AsFd::as_fd);
         let shared = self.bootstrap.pass(step, own.map_err(Error::clone), descriptor)?;
-        let (memory, bytes, _, descriptor) = made?;
+        let (memory, bytes, ..) = made?;
 
         let reach =
             |(rank, ((address, bytes, export), descriptor)): (usize, (_, Option<OwnedFd>))| {
@@ -138,7 +138,7 @@ impl Transport {
         let mut region = self.finish(bytes, reached.map_err(Error::into_unsupported))?;
         region.allocation = Some(memory);
         region.is_borrowed = !self.by_descriptor;
-        Ok((region, descriptor))
+        Ok(region)
     }
 
     /// Shares an array of the application's. If a peer cannot map it, calls on it simply keep their staging copy.
@@ -193,7 +193,10 @@ impl Transport {
         let tables =
             self.bootstrap.share("map the peers' memory", addresses.map_err(Error::clone))?;
         let (pieces, imports): (Vec<_>, Vec<_>) = reached?.into_iter().unzip();
-        let is_usable = |&address: &u64| address != 0 && self.device.is_coherent(pieces[self.rank]);
+        // Zero copy on host memory would need more fences than the group's abilities may ask for.
+        let own = pieces[self.rank];
+        let suits = self.device.is_coherent(own) && !self.device.is_host_memory(own);
+        let is_usable = |&address: &u64| address != 0 && suits;
         Ok(Region {
             start: pieces[self.rank],
             bytes,

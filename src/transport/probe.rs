@@ -2,45 +2,45 @@
 
 use super::p2p::{Region, Transport};
 use crate::abi::MAX_RANKS;
-use crate::error::{Error, Result, error};
-use crate::platform::SideStream;
+use crate::error::{Error, Result, ensure};
+use crate::launch::{Status, Words};
 
 /// The probe needs a word for each rank, in every rank's memory.
 pub const PROBE_BYTES: u64 = 8 * MAX_RANKS as u64;
+pub const LINK_REMEDY: &str = "on PCIe, check the IOMMU and ACS";
 
 impl Transport {
-    /// Each rank writes a word to every rank, and then reads every rank's words.
+    /// Each rank writes a word to every rank. It then reads all the words that it received, and
+    /// every rank's own.
     ///
     /// # Safety
     /// Every piece of `region` has `PROBE_BYTES` to spare at `offset`.
     pub unsafe fn probe(
         &mut self,
-        side: &dyn SideStream,
+        words: &Words,
+        status: &Status,
         region: &Region,
         offset: u64,
     ) -> Result<()> {
         let word = |from: usize, to: usize| 0x5eed_0000_5eed_0000 | (from as u64) << 32 | to as u64;
-        let places = || region.pieces.iter().map(|piece| piece + offset).enumerate();
-        let me = self.rank;
-        // SAFETY: the caller vouches for the place, and this rank's word lies within it.
-        let write =
-            |(to, place)| unsafe { side.write(place + 8 * me as u64, &word(me, to).to_ne_bytes()) };
-        let written = places().try_for_each(write).map_err(Error::into_unsupported);
+        let place = |from: usize, to: usize| region.pieces[to] + offset + 8 * from as u64;
+        let (me, ranks) = (self.rank, 0..region.pieces.len());
+        // SAFETY: the caller vouches for the place.
+        let write = |to| unsafe { words.write(place(me, to), word(me, to)) };
+        let written = ranks.clone().try_for_each(write).map_err(Error::into_unsupported);
         self.bootstrap.vote("write to its peers", written)?;
 
-        let read = |(to, place)| {
-            let mut words = vec![0u64; region.pieces.len()];
-            // SAFETY: the caller vouches for the place, which has a word for each rank.
-            unsafe { side.read(place, bytemuck::cast_slice_mut(&mut words)) }?;
-            match (0..words.len()).find(|&from| words[from] != word(from, to)) {
-                None => Ok(()),
-                Some(from) => Err(error!(
-                    Unsupported,
-                    "it does not see what rank {from} wrote to rank {to}; on PCIe, check the IOMMU and ACS"
-                )),
-            }
+        let confirm = |(from, to)| {
+            // SAFETY: the caller vouches for the place.
+            let found = unsafe { words.read(place(from, to), status) }?;
+            ensure!(
+                found == word(from, to),
+                Unsupported,
+                "it does not see what rank {from} wrote to rank {to}; {LINK_REMEDY}"
+            );
+            Ok(())
         };
-        let confirmed = places().try_for_each(read).map_err(Error::into_unsupported);
-        self.bootstrap.vote("confirm peer access", confirmed)
+        let confirmed = ranks.flat_map(|rank| [(rank, me), (rank, rank)]).try_for_each(confirm);
+        self.bootstrap.vote("confirm peer access", confirmed.map_err(Error::into_unsupported))
     }
 }

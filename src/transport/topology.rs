@@ -13,18 +13,32 @@ pub struct PeerInfo {
     pub process: [u64; 2],
     pub device_id: u64,
     pub uuid: Uuid,
+    /// `identity::of_gpu`.
+    pub gpu: Uuid,
+    pub is_in_host_memory: bool,
     pub shares_by_descriptor: bool,
     pub multicast: Result<()>,
 }
 
 impl PeerInfo {
-    pub fn of_this_rank(device: &dyn Device, multicast: Result<()>) -> Result<Self> {
+    pub fn of_this_rank(
+        device: &dyn Device,
+        adopted: Option<u64>,
+        multicast: Result<()>,
+    ) -> Result<Self> {
+        ensure!(
+            adopted.is_none_or(|workspace| device.is_coherent(workspace)),
+            Unsupported,
+            "its buffer is not coherent while kernels run; allocate it uncached or fine-grained"
+        );
         Ok(Self {
             process: identity::this_process()?,
             device_id: device.id(),
             uuid: device.uuid()?,
+            gpu: identity::of_gpu(device)?,
+            is_in_host_memory: adopted.is_some_and(|workspace| device.is_host_memory(workspace)),
             shares_by_descriptor: device.shares_by_descriptor(),
-            multicast: device.multicast_usable().and(multicast).map_err(Error::clipped),
+            multicast: device.multicast().and(multicast).map_err(Error::clipped),
         })
     }
 }
@@ -53,9 +67,15 @@ impl Topology {
 
     /// The most ranks on any one device.
     pub fn ranks_per_gpu(&self) -> u32 {
-        let count = |one: &PeerInfo| self.ranks.iter().filter(|peer| peer.uuid == one.uuid).count();
-        self.ranks.iter().map(count).max().expect("there is a rank") as u32
+        most_on_one_gpu(self.ranks.iter().map(|peer| &peer.gpu))
     }
+}
+
+/// `gpus` has each rank's `identity::of_gpu`.
+#[inline]
+pub fn most_on_one_gpu<'a>(gpus: impl Iterator<Item = &'a Uuid> + Clone) -> u32 {
+    let count = |one| gpus.clone().filter(|&other| other == one).count();
+    gpus.clone().map(count).max().expect("there is a rank") as u32
 }
 
 /// Refuses a list of mapped buffers that cannot be one for each rank of one machine.

@@ -141,6 +141,8 @@ bool Machine::destroy_event(const void* handle) {
 }
 
 std::vector<uint64_t> Machine::shared_addresses(const r4d::Launch& launch) {
+  // Only `copy_word` belongs to no group.
+  if (!launch.world) return {launch.output, launch.input ? launch.input : launch.output};
   std::vector<uint64_t> shared{launch.status, launch.control, launch.scratch};
   const char* bytes = reinterpret_cast<const char*>(&launch);
   for (uint32_t index = 0; index + 1 < launch.world; ++index) {
@@ -161,7 +163,7 @@ std::vector<uint64_t> Machine::shared_addresses(const r4d::Launch& launch) {
 }
 
 Work Machine::on_cpu(const void* entry, const r4d::Launch& launch) {
-  const bool errs = has_quirk("wrong-sums") && launch.output;
+  const bool errs = has_quirk("wrong-sums") && launch.world && launch.output;
   return [=] {
     r4d_cpu_run(entry, &launch);
     if (errs) *reinterpret_cast<char*>(launch.output) ^= 1;

@@ -259,9 +259,7 @@ def failing_calls(me):
     for name in FALLIBLE.split():
         if me.rank == 1:
             double().double_fail(name.encode(), 0, UNKNOWN_ERROR)
-        # A rank that skips a launch is out of step, and that is what its peer reports.
-        words = "made another call" if "Launch" in name else f"{name} failed: .*HIP error 999"
-        with pytest.raises(r4d.Error, match=words):
+        with pytest.raises(r4d.Error, match=f"{name} failed: .*HIP error 999"):
             comm_fixture.connect(me, max_bytes=KIB)
         assert live_objects() == held, name
         assert double().double_pinned() <= 1

@@ -2,7 +2,7 @@
 //! for every kernel.
 //!
 //! Ranks must agree on the channels and tiles without talking. So those follow only from what is the
-//! same on all ranks, and only the grid may depend on `Limits::resident_blocks`.
+//! same on all ranks, and only the grid may depend on `resident_blocks` and `max_blocks`.
 
 mod shapes;
 mod shared_gpu;
@@ -69,6 +69,15 @@ pub fn blocks_per_row(limits: &Limits, work: &Work) -> Plan {
     Plan::new(most.min(rows_at_once * tiles).into(), BLOCK_THREADS.into(), tiles.into(), 0)
 }
 
+/// For the self-test: one small block, so that even a short message takes the loops of a long one,
+/// over packs, channels and steps.
+pub fn narrow(limits: &Limits, work: &Work) -> Plan {
+    match work.protocol {
+        Protocol::Lamport => Plan::new(1, 32, 0, work.packs_per_peer(limits)),
+        Protocol::Flag => Plan::new(1, 32, 2, 8),
+    }
+}
+
 fn by_bytes_from(limits: &Limits, work: &Work, senders_on_gpu: u32) -> Plan {
     let packs = work.packs_per_peer(limits);
     if limits.is_cpu {
@@ -100,6 +109,7 @@ fn max_channels(limits: &Limits) -> u64 {
 fn lamport(limits: &Limits, packs: u64) -> Plan {
     // More polling blocks than this only delay the writes that they poll for.
     let most = (NOMINAL_SMS / 2).min(shared_gpu::sms_per_rank(limits));
+    let most = most.min(limits.max_blocks.into());
     let threads = packs.div_ceil(most).clamp(128, MAX_THREADS.into()).next_multiple_of(32);
     // A single block gets an extra warp with no payload, whose threads send the call headers.
     let threads = if packs <= threads { packs.next_multiple_of(32) + 32 } else { threads };

@@ -32,8 +32,9 @@ pub struct Limits {
     /// The most ranks that may be on one device.
     pub ranks_per_gpu: u32,
     pub scratch_bytes: u64,
-    /// `Device::resident_blocks`. It is the one field that may differ among the ranks.
+    /// `Device::resident_blocks`, and the operator's limit. Only these may differ among the ranks.
     pub resident_blocks: u32,
+    pub max_blocks: u32,
 }
 
 /// What one launch is to do.

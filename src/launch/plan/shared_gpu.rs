@@ -1,7 +1,5 @@
 //! The policy for ranks that share a GPU, as in tests, under MPS, or as threads. Users have a GPU for
 //! each rank, and then every function here leaves the whole GPU to that rank.
-//!
-//! The bare API never learns where its ranks run, so it plans as if they all shared one GPU.
 
 use super::shapes::{Limits, Plan, Shots};
 use super::tiles::{NOMINAL_SMS, STEP_PACKS, UNIT_PACKS, tiled};
@@ -23,7 +21,7 @@ pub fn max_channels(limits: &Limits) -> u64 {
 /// How many blocks each rank may launch, so that the blocks of all ranks on a GPU fit at once.
 pub fn resident_blocks(limits: &Limits, threads: u32) -> u32 {
     let all = limits.resident_blocks / threads.div_ceil(BLOCK_THREADS);
-    (all / limits.ranks_per_gpu).clamp(1, MAX_BLOCKS as u32)
+    (all / limits.ranks_per_gpu).clamp(1, limits.max_blocks.min(MAX_BLOCKS as u32))
 }
 
 /// How many of a rank's blocks may wait for a peer.

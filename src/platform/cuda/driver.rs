@@ -1,16 +1,19 @@
 //! Fallible calls into the CUDA driver.
 //!
-//! cudarc finds the library and supplies the signatures. Its own wrappers panic on a missing symbol,
+//! cudarc supplies the signatures. Its own wrappers panic on a missing symbol,
 //! and return an enum that a newer driver's codes would not fit, so calls go through [`call!`].
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
 use cudarc::driver::sys::{self, CUresult};
+use libloading::Library;
 use once_cell::sync::Lazy;
 
 use crate::error::{Error, Result, ensure, error};
 use crate::platform::kind::NO_GPU;
+
+const LIBRARY: &str = "libcuda.so.1";
 
 /// A `CUresult`, known to us or not.
 pub type Code = c_int;
@@ -71,11 +74,14 @@ impl Declared for unsafe fn() -> CUresult {
 }
 
 pub fn resolve(name: &str) -> Result<usize> {
+    // A toolkit's stub is called `libcuda.so`, and may be on the loader's path.
     // SAFETY: loading NVIDIA's driver runs only its own initialisers.
-    static PRESENT: Lazy<bool> = Lazy::new(|| unsafe { sys::is_culib_present() });
-    ensure!(*PRESENT, Unsupported, "there is no NVIDIA driver: libcuda.so.1 does not load");
-    // SAFETY: the library is present, and the address is not used here.
-    let symbol = unsafe { sys::culib().get::<*const ()>(name.as_bytes()) };
+    static DRIVER: Lazy<Option<Library>> = Lazy::new(|| unsafe { Library::new(LIBRARY) }.ok());
+    let driver = DRIVER.as_ref();
+    let driver = driver
+        .ok_or_else(|| error!(Unsupported, "there is no NVIDIA driver: {LIBRARY} does not load"))?;
+    // SAFETY: the address is not used here.
+    let symbol = unsafe { driver.get::<*const ()>(name.as_bytes()) };
     symbol
         .map(|address| *address as usize)
         .map_err(|_| error!(Unsupported, "the NVIDIA driver is too old: it lacks {name}"))

@@ -22,7 +22,7 @@ use crate::platform::device::{Device, Function, Grid};
 use crate::platform::kind::NO_GPU;
 use crate::platform::kind::Platform;
 use crate::platform::pointers;
-use crate::platform::sharing::{Export, IpcHandle, Link, Memory, MulticastMember, Sharing, Uuid};
+use crate::platform::sharing::{Export, IpcHandle, Link, Memory, Multicast, Sharing, Uuid};
 use crate::platform::stream::{Event, SideStream, Stream, StreamState};
 
 /// Starts the driver, and gives the number of GPUs, which is not 0.
@@ -32,10 +32,15 @@ pub fn start() -> Result<i32> {
     Ok(count)
 }
 
-/// Applications ask before they choose a device, so every visible one must be able to run our code.
+/// Applications may ask before they choose a device. Then any that can run our code will do, since
+/// they will not choose a card that is only there for the display.
 pub fn usable() -> Result<()> {
     let (count, version) = (start()?, driver::start()?);
-    (0..count.into()).try_for_each(|ordinal| code::runs_on(driver::device(ordinal)?, version))
+    if Context::current()?.is_some() {
+        return code::runs_on(Gpu::find(None)?.device, version);
+    }
+    let runs = |ordinal| code::runs_on(driver::device(ordinal)?, version);
+    (1..count.into()).map(runs).find(Result::is_ok).unwrap_or_else(|| runs(0))
 }
 
 static KNOWN: Mutex<Vec<&Gpu>> = Mutex::new(Vec::new());
@@ -44,6 +49,7 @@ pub struct Gpu {
     context: Context,
     id: u64,
     device: sys::CUdevice,
+    place: Place,
     driver_version: i32,
     multiprocessors: u32,
     modules: Mutex<HashMap<String, usize>>,
@@ -79,16 +85,13 @@ impl Gpu {
             context,
             id,
             device,
+            place: Place { context, device },
             driver_version,
             multiprocessors: multiprocessors as u32,
             modules: Mutex::default(),
         }));
         known.push(gpu);
         Ok(gpu)
-    }
-
-    fn place(&self) -> Place {
-        Place { context: self.context, device: self.device }
     }
 
     fn module(&self, file: &str) -> Result<sys::CUmodule> {
@@ -242,15 +245,16 @@ impl Sharing for Gpu {
     }
 
     fn allocate_by_descriptor(&self, bytes: u64) -> Result<(Box<dyn Memory>, OwnedFd)> {
-        let allocation = vmm::Handle::allocate(self.place(), bytes)?;
-        let (descriptor, mapping) = (allocation.export()?, allocation.map(self.place(), bytes)?);
+        let allocation = vmm::Handle::allocate(self.place, bytes)?;
+        let (descriptor, mapping) =
+            (allocation.export()?, allocation.into_memory(self.place, bytes)?);
         // SAFETY: the range was just mapped.
         unsafe { self.side_stream()?.zero(mapping.address(), bytes) }?;
-        Ok((Box::new(mapping), descriptor))
+        Ok((mapping, descriptor))
     }
 
     fn import_descriptor(&self, descriptor: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(vmm::Handle::import(self.context, descriptor)?.map(self.place(), bytes)?))
+        vmm::Handle::import(self.context, descriptor)?.into_memory(self.place, bytes)
     }
 
     /// Memory from the virtual-memory calls or from a pool has no IPC handle.
@@ -260,16 +264,12 @@ impl Sharing for Gpu {
             .export(address, bytes, |start| memory::ipc_handle(self.context, start))
     }
 
-    fn multicast_usable(&self) -> Result<()> {
-        multicast::usable(self.device)
+    fn is_host_memory(&self, address: u64) -> bool {
+        memory::pointer_info(address).is_ok_and(|info| info.is_known && info.device.is_none())
     }
 
-    fn create_multicast(&self, world: u32, bytes: u64) -> Result<OwnedFd> {
-        multicast::create(self.place(), world, bytes)
-    }
-
-    fn join_multicast(&self, object: BorrowedFd) -> Result<Box<dyn MulticastMember>> {
-        Ok(Box::new(multicast::Member::join(self.place(), object)?))
+    fn multicast(&self) -> Result<&dyn Multicast> {
+        multicast::usable(self.device).map(|()| &self.place as _)
     }
 
     fn uuid(&self) -> Result<Uuid> {

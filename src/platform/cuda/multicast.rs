@@ -1,5 +1,6 @@
 //! Multicast objects. The driver's order is: one process creates, every device is added, and only
-//! then does each bind its memory and map the object.
+//! then does each bind its memory and map the object. Like NCCL, r4d keeps the handles that it got
+//! at creation, and imports only those of other processes.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 
@@ -10,7 +11,7 @@ use super::code;
 use super::driver::{self, call};
 use super::vmm::{self, Handle, Mapping, Place};
 use crate::error::{Result, ensure};
-use crate::platform::sharing::{Memory, MulticastMember};
+use crate::platform::sharing::{Memory, Multicast, MulticastObject};
 
 pub fn usable(device: sys::CUdevice) -> Result<()> {
     ensure!(
@@ -23,71 +24,74 @@ pub fn usable(device: sys::CUdevice) -> Result<()> {
     Ok(())
 }
 
-pub fn create(gpu: Place, world: u32, bytes: u64) -> Result<OwnedFd> {
-    let _entered = gpu.context.enter()?;
-    let size = vmm::rounded(gpu, bytes)?;
-    let wanted = sys::CUmulticastObjectProp {
-        numDevices: world,
-        size,
-        handleTypes: vmm::AS_DESCRIPTOR.0.into(),
-        flags: 0,
-    };
-    let (mut unit, mut raw) = (0, 0);
-    // SAFETY: the pointers are to locals.
-    unsafe {
-        call!(cuMulticastGetGranularity(&mut unit, &wanted, CU_MULTICAST_GRANULARITY_MINIMUM))
-    }?;
-    ensure!(
-        size.is_multiple_of(unit),
-        Unsupported,
-        "multicast binds {unit} bytes at a time, and the workspace has {size}"
-    );
-    // SAFETY: the pointers are to locals.
-    unsafe { call!(cuMulticastCreate(&mut raw, &wanted)) }?;
-    Handle { context: gpu.context, raw }.export()
+fn properties(world: u32, size: usize) -> sys::CUmulticastObjectProp {
+    let handle_types = vmm::AS_DESCRIPTOR.0.into();
+    sys::CUmulticastObjectProp { numDevices: world, size, handleTypes: handle_types, flags: 0 }
 }
 
-pub struct Member {
+impl Multicast for Place {
+    fn unit(&self, world: u32) -> Result<u64> {
+        let (_entered, mut unit) = (self.context.enter()?, 0);
+        let wanted = properties(world, vmm::rounded(*self, 1)?);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(cuMulticastGetGranularity(&mut unit, &wanted, CU_MULTICAST_GRANULARITY_MINIMUM))
+        }?;
+        // Both granularities are powers of two.
+        Ok(vmm::rounded(*self, unit as u64)? as u64)
+    }
+
+    fn create(&self, world: u32, bytes: u64) -> Result<(Box<dyn MulticastObject>, OwnedFd)> {
+        let (_entered, mut raw) = (self.context.enter()?, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMulticastCreate(&mut raw, &properties(world, bytes as usize))) }?;
+        let handle = Handle { context: self.context, raw };
+        let descriptor = handle.export()?;
+        Ok((Box::new(Object { gpu: *self, handle, bound: None }), descriptor))
+    }
+
+    fn import(&self, descriptor: BorrowedFd) -> Result<Box<dyn MulticastObject>> {
+        let handle = Handle::import(self.context, descriptor)?;
+        Ok(Box::new(Object { gpu: *self, handle, bound: None }))
+    }
+}
+
+struct Object {
     gpu: Place,
-    object: Handle,
-    /// Bytes bound so far.
-    bound: usize,
+    handle: Handle,
+    /// With its size.
+    bound: Option<(Box<dyn Memory>, usize)>,
 }
 
-impl Member {
-    pub fn join(gpu: Place, object: BorrowedFd) -> Result<Self> {
-        let (_entered, object) = (gpu.context.enter()?, Handle::import(gpu.context, object)?);
-        // SAFETY: it takes no pointers.
-        unsafe { call!(cuMulticastAddDevice(object.raw, gpu.device)) }?;
-        Ok(Self { gpu, object, bound: 0 })
-    }
-}
-
-impl MulticastMember for Member {
-    fn bind(mut self: Box<Self>, memory: BorrowedFd, bytes: u64) -> Result<Box<dyn Memory>> {
+impl MulticastObject for Object {
+    fn add_this_device(&self) -> Result<()> {
         let _entered = self.gpu.context.enter()?;
-        let (memory, size) =
-            (Handle::import(self.gpu.context, memory)?, vmm::rounded(self.gpu, bytes)?);
         // SAFETY: it takes no pointers.
-        unsafe { call!(cuMulticastBindMem(self.object.raw, 0, memory.raw, 0, size, 0)) }?;
-        self.bound = size;
-        Ok(Box::new(Bound {
-            mapping: self.object.map(self.gpu, bytes)?,
-            _member: self,
-            _memory: memory,
-        }))
+        unsafe { call!(cuMulticastAddDevice(self.handle.raw, self.gpu.device)) }
+    }
+
+    fn bind(
+        mut self: Box<Self>,
+        memory: Box<dyn Memory>,
+        bytes: u64,
+        unit: u64,
+    ) -> Result<Box<dyn Memory>> {
+        let _entered = self.gpu.context.enter()?;
+        let (raw, size) = (memory.driver_handle().expect("it has a descriptor"), bytes as usize);
+        // SAFETY: it takes no pointers.
+        unsafe { call!(cuMulticastBindMem(self.handle.raw, 0, raw, 0, size, 0)) }?;
+        self.bound = Some((memory, size));
+        Ok(Box::new(Bound { mapping: self.handle.map(self.gpu, bytes, unit)?, _object: self }))
     }
 }
 
-impl Drop for Member {
+impl Drop for Object {
     fn drop(&mut self) {
-        if self.bound > 0
+        if let Some((_, size)) = self.bound
             && let Ok(_entered) = self.gpu.context.enter()
         {
             // SAFETY: it undoes our own binding.
-            let _ = unsafe {
-                call!(cuMulticastUnbind(self.object.raw, self.gpu.device, 0, self.bound))
-            };
+            let _ = unsafe { call!(cuMulticastUnbind(self.handle.raw, self.gpu.device, 0, size)) };
         }
     }
 }
@@ -95,12 +99,11 @@ impl Drop for Member {
 /// Its fields drop in order: unmap, unbind, release.
 struct Bound {
     mapping: Mapping,
-    _member: Box<Member>,
-    _memory: Handle,
+    _object: Box<Object>,
 }
 
 impl Memory for Bound {
     fn address(&self) -> u64 {
-        self.mapping.address()
+        self.mapping.address
     }
 }

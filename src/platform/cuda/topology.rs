@@ -36,7 +36,14 @@ pub fn link(device: CUdevice, peer: Uuid) -> Result<Link> {
             check_reaches(device, visible)?;
         }
     }
-    Ok(if has_nvlink(own, peer) == Some(true) { Link::Fabric } else { Link::Pcie })
+    let has_nvlink = has_nvlink(own, peer).unwrap_or_else(|| {
+        log::warn!(
+            "NVML (libnvidia-ml.so.1) does not answer, so r4d takes the link for PCIe; on NVLink, \
+             set R4D_TUNING=link=nvlink"
+        );
+        false
+    });
+    Ok(if has_nvlink { Link::Fabric } else { Link::Pcie })
 }
 
 /// Asks NVML, which comes with the driver and sees every GPU.

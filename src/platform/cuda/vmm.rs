@@ -97,15 +97,19 @@ impl Handle {
         Ok(descriptor)
     }
 
-    /// The mapping holds a reference of its own. Granting `gpu` access is all the peer access it needs.
-    pub fn map(&self, gpu: Place, bytes: u64) -> Result<Mapping> {
+    pub fn into_memory(self, gpu: Place, bytes: u64) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Mapped { mapping: self.map(gpu, bytes, 0)?, handle: self }))
+    }
+
+    /// Granting `gpu` access is all the peer access that it needs. An `alignment` of 0 is the usual.
+    pub fn map(&self, gpu: Place, bytes: u64, alignment: u64) -> Result<Mapping> {
         let _entered = gpu.context.enter()?;
         let (size, mut address) = (rounded(gpu, bytes)?, 0);
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = sys::CUmemAccessDesc { location: location(gpu), flags };
         // SAFETY: the pointers are to locals, and the range is one that we have just reserved.
         unsafe {
-            call!(cuMemAddressReserve(&mut address, size, 0, 0, 0))?;
+            call!(cuMemAddressReserve(&mut address, size, alignment as usize, 0, 0))?;
             let mapping = Mapping { context: gpu.context, address, size };
             call!(cuMemMap(address, size, 0, self.raw, 0))?;
             call!(cuMemSetAccess(address, size, &access, 1))?;
@@ -125,13 +129,22 @@ impl Drop for Handle {
 
 pub struct Mapping {
     context: Context,
-    address: u64,
+    pub address: u64,
     size: usize,
 }
 
-impl Memory for Mapping {
+struct Mapped {
+    mapping: Mapping,
+    handle: Handle,
+}
+
+impl Memory for Mapped {
     fn address(&self) -> u64 {
-        self.address
+        self.mapping.address
+    }
+
+    fn driver_handle(&self) -> Option<u64> {
+        Some(self.handle.raw)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::platform::device::{Device, Function, Grid};
 use crate::platform::kind::NO_MULTIMEM_ON_AMD;
 use crate::platform::kind::Platform;
 use crate::platform::pointers;
-use crate::platform::sharing::{Export, IpcHandle, Link, Memory, MulticastMember, Sharing, Uuid};
+use crate::platform::sharing::{Export, IpcHandle, Link, Memory, Multicast, Sharing, Uuid};
 use crate::platform::stream::{Event, SideStream, Stream, StreamState};
 
 /// Keeps the ids of these devices apart from those of CUDA's contexts.
@@ -30,10 +30,6 @@ pub fn usable() -> Result<()> {
     let cards = Card::all()?;
     let has_discrete = cards.iter().any(|card| !card.is_integrated);
     cards.iter().filter(|card| !(has_discrete && card.is_integrated)).try_for_each(Card::usable)
-}
-
-fn no_multimem() -> Error {
-    error!(Unsupported, "{NO_MULTIMEM_ON_AMD}")
 }
 
 fn no_descriptors() -> Error {
@@ -205,16 +201,8 @@ impl Sharing for Gpu {
         info.export(address, bytes, |start| memory::ipc_handle(self.card.ordinal, start))
     }
 
-    fn multicast_usable(&self) -> Result<()> {
-        Err(no_multimem())
-    }
-
-    fn create_multicast(&self, _: u32, _: u64) -> Result<OwnedFd> {
-        Err(no_multimem())
-    }
-
-    fn join_multicast(&self, _: BorrowedFd) -> Result<Box<dyn MulticastMember>> {
-        Err(no_multimem())
+    fn multicast(&self) -> Result<&dyn Multicast> {
+        Err(error!(Unsupported, "{NO_MULTIMEM_ON_AMD}"))
     }
 
     fn uuid(&self) -> Result<Uuid> {
