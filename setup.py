@@ -11,16 +11,24 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 
+def build_settings() -> dict[str, str]:
+    """The builder's own variables come first."""
+    # Only a machine with AMD's kernel driver has this file. There, a missing clang is an error.
+    settings = {"R4D_REQUIRE": "cuda,hip" if Path("/dev/kfd").exists() else "cuda"}
+    # A toolkit that happens to be on the path may be newer than the driver.
+    if not (os.environ.get("CUDA_HOME") or os.environ.get("R4D_SPARE_NVCC")):
+        settings["NVCC"] = "toolchains/nvrtc.py"
+    site = importlib.metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("")
+    spare = {"R4D_SPARE_NVCC": "toolchains/nvrtc.py"}
+    return {**spare, **settings, **os.environ, "PYTHONPATH": str(site)}
+
+
 class BuildLibrary(build_py):
     def run(self) -> None:
         super().run()
-        nvcc = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file(
-            "nvidia/cu13/bin/nvcc"
-        )
-        environment = {"R4D_REQUIRE": "cuda", "R4D_SPARE_NVCC": str(nvcc), **os.environ}
         target = Path(os.environ.get("CARGO_TARGET_DIR", "target"))
         cargo = ["cargo", "build", "--release", "--locked", "--target-dir", str(target)]
-        subprocess.run(cargo, env=environment, check=True)
+        subprocess.run(cargo, env=build_settings(), check=True)
         package = Path("python" if self.editable_mode else self.build_lib, "r4d")
         self.copy_file(str(target / "release/libr4d.so"), str(package / "r4d.so"))
 

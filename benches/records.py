@@ -5,9 +5,11 @@ is "ok" it has `us`, the microseconds of one call. If it is "failed" or "skipped
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from r4d.testing.timing import Timing
 
 from .cases import CONTENDERS, Case
 
@@ -25,8 +27,8 @@ class Machine(NamedTuple):
     sms: int
 
 
-def outcome(timing: tuple[float, Sequence[int]], **notes: object) -> Record:
-    microseconds, errors = timing
+def outcome(timing: Timing, **notes: object) -> Record:
+    microseconds, errors, _ = timing
     if wrong := [rank for rank, count in enumerate(errors) if count]:
         return {"status": "failed", "why": f"WRONG RESULT on ranks {wrong}"}
     return {"status": "ok", "us": round(microseconds, 3), **notes}

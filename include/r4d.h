@@ -229,7 +229,7 @@ typedef struct r4d_sampling {
   const int64_t *keys;
   // For each row, 0 to take the best token. Null samples every row.
   const uint8_t *sample;
-  // Above zero.
+  // Above zero, unless there are `temperatures`.
   double temperature;
   // Added to each position.
   int64_t step;
@@ -241,9 +241,12 @@ typedef struct r4d_sampling {
   int32_t *ids;
   // 32 for each row: the probabilities that were drawn from, or zeros for a greedy row.
   float *q;
-  // For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, or a previous token or slot
-  // that does not exist; or 2 if the exchange failed. Its token is then 0.
+  // For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, a previous token or slot that
+  // does not exist, or is to be sampled at a temperature that is not finite and above zero; or 2
+  // if the exchange failed. Its token is then 0.
   int32_t *error;
+  // Null, or one for each row, on the device, in place of `temperature`. Since ABI 3.
+  const float *temperatures;
 } r4d_sampling;
 
 // Zero or null in any field after `world_size` means its default. All ranks give the same values,

@@ -31,7 +31,7 @@ constexpr static const uint32_t HEADER_CALL_BITS = 12;
 constexpr static const uintptr_t NEAR_OUTBOXES = 7;
 
 /// The size of `Tail`, in 8-byte words.
-constexpr static const uintptr_t TAIL_WORDS = 104;
+constexpr static const uintptr_t TAIL_WORDS = 106;
 
 /// The most packs that a channel of the compressed all-reduce takes in a step.
 constexpr static const uint32_t WHT6_TILE_PACKS = 1024;
@@ -46,7 +46,7 @@ constexpr static const uint32_t NORM_GROUP_PACKS = 16;
 constexpr static const uintptr_t CANDIDATES = 32;
 
 /// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
-constexpr static const uint32_t SAMPLE_ROW_PACKS = 17;
+constexpr static const uint32_t SAMPLE_ROW_PACKS = 18;
 
 /// In `Launch::options`: each channel begins with an exchange of registered addresses.
 constexpr static const uint32_t EXCHANGES_ADDRESSES = 1;
@@ -164,6 +164,13 @@ struct r4d_rmsnorm {
   int64_t fp32_weight;
 };
 
+struct NormArguments {
+  r4d_rmsnorm call;
+  /// 1 makes a row's scale `peak * (1 / 448)` in place of `peak / 448`, which can differ in the last
+  /// bit. The bare entry's applications multiply in their own kernels.
+  uint64_t multiplies;
+};
+
 /// A bias on bf16 logits, from each row's previous token t. It is row `slot_of_token[t]` of `cache`,
 /// or if that number is negative, for each token v the fp32 dot product of `w1[t]` and `w2[v]`,
 /// rounded to bf16. Strides count elements, and the three matrices are bf16.
@@ -209,7 +216,7 @@ struct r4d_sampling {
   const int64_t *keys;
   /// For each row, 0 to take the best token. Null samples every row.
   const uint8_t *sample;
-  /// Above zero.
+  /// Above zero, unless there are `temperatures`.
   double temperature;
   /// Added to each position.
   int64_t step;
@@ -221,9 +228,12 @@ struct r4d_sampling {
   int32_t *ids;
   /// 32 for each row: the probabilities that were drawn from, or zeros for a greedy row.
   float *q;
-  /// For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, or a previous token or slot
-  /// that does not exist; or 2 if the exchange failed. Its token is then 0.
+  /// For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, a previous token or slot that
+  /// does not exist, or is to be sampled at a temperature that is not finite and above zero; or 2
+  /// if the exchange failed. Its token is then 0.
   int32_t *error;
+  /// Null, or one for each row, on the device, in place of `temperature`. Since ABI 3.
+  const float *temperatures;
 };
 
 struct SamplerArguments {
@@ -237,7 +247,7 @@ struct SamplerArguments {
 union Tail {
   uint64_t words[TAIL_WORDS];
   BarrierArguments barrier;
-  r4d_rmsnorm rmsnorm;
+  NormArguments norm;
   SamplerArguments sampler;
 };
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from cuda_fixture import build_cuda_double, run_on_double
 from hip_fixture import build_double, needs
 from programs import ROOT, output
 from r4d.testing.ranks import run_ranks
@@ -106,6 +107,17 @@ def machine(tmp_path_factory, targets):
     build_double(home)
     cards = f"{targets[0]} {targets[-1]}:sramecc+:xnack-"
     return {"ROCM_PATH": str(home), "R4D_PLATFORM": "hip", "DOUBLE_CARDS": cards}
+
+
+@pytest.fixture(scope="session")
+def cuda_driver(tmp_path_factory):
+    """The environment of the CUDA double."""
+    return build_cuda_double(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture
+def on_cuda_double(cuda_driver):
+    return functools.partial(run_on_double, cuda_driver)
 
 
 def place_or_double(request):

@@ -86,7 +86,7 @@ impl Nvcc {
         let mut command = Command::new(&self.0);
         command
             .args(["--fatbin", "-std=c++17", "-O3", "--fmad=false", "-Ikernels"])
-            .args(["-Xfatbin", "-compress-all"])
+            .arg("-Xfatbin=-compress-all")
             .args(cubins)
             .arg(ptx)
             .arg(source)

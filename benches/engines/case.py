@@ -62,8 +62,9 @@ def serve(jobs: dict[str, Any]) -> None:
     Path(result).write_text(json.dumps(jobs[job](Case(*json.loads(case)), model)))
 
 
-def share_the_gpu_with_nccl(ranks: int) -> None:
-    """This needs NCCL 2.30. Its kernels wait without a deadline, so all must be resident."""
+def share_the_gpu(ranks: int) -> None:
+    """This needs NCCL 2.30. Blocks that wait for a late rank must leave that rank enough SMs."""
+    os.environ.setdefault("R4D_MAX_BLOCKS", str(32 // ranks))
     os.environ.update(
         NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_NVLS_ENABLE="0", NCCL_MAX_CTAS=str(64 // ranks)
     )

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .case import Case, serve, share_the_gpu_with_nccl
+from .case import Case, serve, share_the_gpu
 from .model import PROMPTS, SMALL_VOCABULARY
 
 
@@ -26,7 +26,7 @@ def check(case: Case, model: str, tokens: int = 12) -> dict[str, Any]:
     if is_shared:
         entry_point.compute_local_gpu_id = lambda *arguments, **keywords: 0
         os.environ["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
-        share_the_gpu_with_nccl(case.ranks)
+        share_the_gpu(case.ranks)
     engine = entry_point.Engine(
         model_path=model,
         skip_tokenizer_init=True,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .case import Case, serve, share_the_gpu_with_nccl
+from .case import Case, serve, share_the_gpu
 from .model import PROMPTS
 
 BATCHES = 1, len(PROMPTS)
@@ -31,7 +31,7 @@ def _engine(case: Case, model: str, alone: bool = False, **options: Any) -> Iter
     if is_shared:
         # This is `--device-ids 0,0`, which vLLM's parser refuses.
         EngineArgs._resolve_device_ids = lambda self: [0] * case.ranks
-        share_the_gpu_with_nccl(case.ranks)
+        share_the_gpu(case.ranks)
     if is_shared or case.route == "nccl":
         # These two routes need multicast.
         os.environ.update(VLLM_ALLREDUCE_USE_FLASHINFER="0", VLLM_ALLREDUCE_USE_SYMM_MEM="0")

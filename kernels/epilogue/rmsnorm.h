@@ -81,7 +81,9 @@ struct RowArray {
 };
 
 // The scale that takes values up to `peak` to fp8's range.
-R4D_FN float fp8_scale(float peak) { return most(peak / kMostFp8, 1 / (kMostFp8 * 512)); }
+R4D_FN float fp8_scale(float peak, bool multiplies = false) {
+  return most(multiplies ? peak * (1 / kMostFp8) : peak / kMostFp8, 1 / (kMostFp8 * 512));
+}
 
 R4D_FN void store_scale(const r4d_rmsnorm& call, u32 i, float scale) {
   store_local(reinterpret_cast<u32*>(call.scale_out) + i, Fp32::narrow({scale, 0}));
@@ -120,7 +122,8 @@ R4D_FN void store_in_groups(const r4d_rmsnorm& call, u32 row, const Pack* normed
 // `kAnyForm` may the call have a static scale, a group size or fp32 weights. The tests for those
 // would cost every call about 5%.
 template <u32 kWorld, class Type, bool kAnyForm, class SumOf>
-R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, Pack* sums, SumOf sum_of) {
+R4D_FN void rmsnorm_row(const NormArguments& arguments, u32 row, Pack* sums, SumOf sum_of) {
+  const r4d_rmsnorm& call = arguments.call;
   // A thread keeps its last pack of a row in registers, and the sums of any others in `sums`, which
   // is shared memory.
   using Io = RowArray<kWorld>;
@@ -170,7 +173,8 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, Pack* sums, SumOf sum_
   if (is_static) {
     scale = load_local(call.scale);
   } else if (call.scale_out && !has_groups) {
-    scale = fp8_scale(Type::widen(Type::narrow({bit_cast<float>(stats.peak) * factor, 0})).low);
+    const float peak = Type::widen(Type::narrow({bit_cast<float>(stats.peak) * factor, 0})).low;
+    scale = fp8_scale(peak, arguments.multiplies);
     if (thread() == 0) store_scale(call, row, scale);
   }
 
@@ -195,22 +199,6 @@ R4D_FN void rmsnorm_row(const r4d_rmsnorm& call, u32 row, Pack* sums, SumOf sum_
     }
   }
   if (has_groups) store_in_groups<kWorld, Type>(call, row, sums);
-}
-
-// Finishes this block's rows.
-template <u32 kWorld, class Type, class SumOf>
-R4D_FN void rmsnorm_rows(const r4d_rmsnorm& call, SumOf sum_of) {
-  R4D_SHARED Pack sums[NORM_ROW_PACKS];
-  const u32 rows = call.rows;
-  if (R4D_RARELY(u64(call.scale) | call.group_size | call.fp32_weight)) {
-    R4D_ROLLED
-    for (u32 row = block(); row < rows; row += blocks())
-      rmsnorm_row<kWorld, Type, true>(call, row, sums, sum_of);
-  } else {
-    R4D_ROLLED
-    for (u32 row = block(); row < rows; row += blocks())
-      rmsnorm_row<kWorld, Type, false>(call, row, sums, sum_of);
-  }
 }
 
 }  // namespace r4d

@@ -6,9 +6,9 @@
 
 namespace r4d {
 
-template <u32 kWorld, class Type>
-R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
-  const r4d_rmsnorm& call = launch.tail.rmsnorm;
+template <u32 kWorld, class Type, bool kAnyForm>
+R4D_FN void sum_and_normalise(const Launch& launch, Pack* sums) {
+  const r4d_rmsnorm& call = launch.tail.norm.call;
   const u32 rows = call.rows, packs = u32(call.cols) / 8;
   const auto input = [&](u32 i) { return RowArray<kWorld>::load(call.inp, i); };
 
@@ -29,8 +29,20 @@ R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
   round.check_start();
 
   const auto sum_of = [&](u32 i) { return lamport.template reduce<Sum<Type>>(i, input(i)); };
-  rmsnorm_rows<kWorld, Type>(call, sum_of);
+  R4D_ROLLED
+  for (u32 row = block(); row < rows; row += blocks())
+    rmsnorm_row<kWorld, Type, kAnyForm>(launch.tail.norm, row, sums, sum_of);
   round.finish();
+}
+
+template <u32 kWorld, class Type>
+R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
+  R4D_SHARED Pack sums[NORM_ROW_PACKS];
+  const r4d_rmsnorm& call = launch.tail.norm.call;
+  // The instances for any rank count have no registers to spare either way.
+  if (kWorld == kAnyWorld || R4D_RARELY(u64(call.scale) | call.group_size | call.fp32_weight))
+    return sum_and_normalise<kWorld, Type, true>(launch, sums);
+  sum_and_normalise<kWorld, Type, false>(launch, sums);
 }
 
 }  // namespace r4d

@@ -25,6 +25,8 @@ union Candidates {
     u32 winner, previous;
     // Shards that overlap would count tokens twice.
     u32 offset, width;
+    // The bits of a float. Ranks must agree on it too.
+    u32 temperature;
   } of;
   Pack packs[SAMPLE_ROW_PACKS];
 };
@@ -73,8 +75,9 @@ R4D_FN bool exchange_candidates(Round<kAnyWorld>& round, u32 row, Candidates* ca
     for (u32 rank = 0; rank < round.world(); ++rank) {
       const auto &a = candidates[peer].of, &b = candidates[rank].of;
       const bool overlap = most(a.offset, b.offset) < least(a.offset + a.width, b.offset + b.width);
-      if (rank != peer && (overlap || a.winner != b.winner || a.previous != b.previous))
-        round.fail(FAULT_MISMATCH, peer);
+      const bool differ =
+          a.winner != b.winner || a.previous != b.previous || a.temperature != b.temperature;
+      if (rank != peer && (overlap || differ)) round.fail(FAULT_MISMATCH, peer);
     }
   });
   return !round.block_failed();
@@ -104,8 +107,11 @@ R4D_FN void sample_top32_lamport(const Launch& launch) {
                              [&](u32 i) { return logits.key(first * CANDIDATES + i); });
     auto& own = candidates[round.rank()].of;
     const auto fill_in_checks = [&] {
+      // The last pack has bytes to spare, which must not be sent undefined.
+      candidates[round.rank()].packs[SAMPLE_ROW_PACKS - 1] = {};
       own.winner = winning_ticket(call, row), own.previous = logits.previous();
       own.offset = call.vocab_offset, own.width = width;
+      own.temperature = bit_cast<u32>(temperature_of(call, row));
     };
     if (!join_tiles(launch, row, tile, best, fill_in_checks)) continue;
 
@@ -116,7 +122,7 @@ R4D_FN void sample_top32_lamport(const Launch& launch) {
     }
     best = best_of_lists<2>(round.world(),
                             [&](u32 rank, u32 i) { return candidates[rank].of.keys[i]; });
-    if (warp() == 0) draw(call, row, best, own.winner);
+    if (warp() == 0) draw(call, row, best, own.winner, bit_cast<float>(own.temperature));
   }
   round.finish();
 }

@@ -145,6 +145,7 @@ class r4d_sampling(Structure):
         ("ids", INT),
         ("q", INT),
         ("error", INT),
+        ("temperatures", INT),
     )
 
 

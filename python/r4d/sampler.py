@@ -50,7 +50,7 @@ class Sampler:
         vocab_offset: int = 0,
         keys: Any = None,
         sample: Any = None,
-        temperature: float = 1.0,
+        temperature: Any = 1.0,
         step: int = 0,
         markov: Any = None,
         previous: Any = None,
@@ -62,8 +62,9 @@ class Sampler:
         """Draws a token for each row from its 32 largest logits over all ranks. All get the same.
 
         `logits` is this rank's shard, from `vocab_offset` on. `keys` is [B, 3] int64: seed, round
-        and position. `sample` is a bool for each row; False takes the best token. `markov` is a
-        `Markov`, or any object or mapping with its names. `out` is an earlier result to overwrite.
+        and position. `sample` is a bool for each row; False takes the best token. `temperature` is
+        a number, or [B] fp32. `markov` is a `Markov`, or any object or mapping with its names.
+        `out` is an earlier result to overwrite.
         """
         call = Call(self._resources, stream, logits)
         source, stride = call.strided("logits", logits, 2)
@@ -79,9 +80,13 @@ class Sampler:
             logits_stride=stride,
             dtype=parse_dtype(source.dtype),
             keys=call.input("keys", keys, ["int64", "uint64"], (rows, 3)).address,
-            temperature=real("temperature", temperature),
             step=fitting("step", step),
         )
+        if getattr(temperature, "shape", ()):
+            each = call.input("temperature", temperature, ["float32"], (rows,))
+            arguments.temperatures = each.address
+        else:
+            arguments.temperature = real("temperature", temperature)
         if sample is not None:
             flags = ["bool", "uint8", "opaque8"]
             arguments.sample = call.input("sample", sample, flags, (rows,)).address

@@ -94,7 +94,7 @@ pub struct r4d_sampling {
     pub keys: *const i64,
     /// For each row, 0 to take the best token. Null samples every row.
     pub sample: *const u8,
-    /// Above zero.
+    /// Above zero, unless there are `temperatures`.
     pub temperature: f64,
     /// Added to each position.
     pub step: i64,
@@ -106,7 +106,10 @@ pub struct r4d_sampling {
     pub ids: *mut i32,
     /// 32 for each row: the probabilities that were drawn from, or zeros for a greedy row.
     pub q: *mut f32,
-    /// For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, or a previous token or slot
-    /// that does not exist; or 2 if the exchange failed. Its token is then 0.
+    /// For each row: 0; or 1 if it has NaN, +Inf, nothing above -Inf, a previous token or slot that
+    /// does not exist, or is to be sampled at a temperature that is not finite and above zero; or 2
+    /// if the exchange failed. Its token is then 0.
     pub error: *mut i32,
+    /// Null, or one for each row, on the device, in place of `temperature`. Since ABI 3.
+    pub temperatures: *const f32,
 }

@@ -26,7 +26,7 @@ pub const HEADER_CALL_BITS: u32 = 12;
 /// How many outboxes `Launch::outboxes` holds.
 pub const NEAR_OUTBOXES: usize = 7;
 /// The size of `Tail`, in 8-byte words.
-pub const TAIL_WORDS: usize = 104;
+pub const TAIL_WORDS: usize = 106;
 /// The most packs that a channel of the compressed all-reduce takes in a step.
 pub const WHT6_TILE_PACKS: u32 = 1024;
 /// The longest row that can be normalised, in packs.
@@ -36,7 +36,7 @@ pub const NORM_GROUP_PACKS: u32 = 16;
 /// The sampler keeps this many tokens of each row.
 pub const CANDIDATES: usize = 32;
 /// Packs that the sampler sends for a row: the candidates, and what the ranks must agree on.
-pub const SAMPLE_ROW_PACKS: u32 = 17;
+pub const SAMPLE_ROW_PACKS: u32 = 18;
 
 /// In `Launch::options`: each channel begins with an exchange of registered addresses.
 pub const EXCHANGES_ADDRESSES: u32 = 1;
@@ -207,6 +207,15 @@ pub struct PeerScratch {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
+pub struct NormArguments {
+    pub call: r4d_rmsnorm,
+    /// 1 makes a row's scale `peak * (1 / 448)` in place of `peak / 448`, which can differ in the last
+    /// bit. The bare entry's applications multiply in their own kernels.
+    pub multiplies: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
 pub struct SamplerArguments {
     /// Its `markov` points to host memory, so kernels only compare that with null.
     pub call: r4d_sampling,
@@ -220,7 +229,7 @@ pub struct SamplerArguments {
 pub union Tail {
     pub words: [u64; TAIL_WORDS],
     pub barrier: BarrierArguments,
-    pub rmsnorm: r4d_rmsnorm,
+    pub norm: NormArguments,
     pub sampler: SamplerArguments,
 }
 
@@ -287,7 +296,7 @@ const _: () = {
     // Kernels read 32 bits of `StatusWords::events`, and compare 4 bits of its interrupt count.
     assert!(MAX_RANKS + 4 <= 32);
     assert!(size_of::<BarrierArguments>().is_multiple_of(PACK_BYTES as usize));
-    assert!(SAMPLE_ROW_PACKS as u64 * PACK_BYTES == 8 * CANDIDATES as u64 + 16);
+    assert!(SAMPLE_ROW_PACKS as u64 * PACK_BYTES == 8 * CANDIDATES as u64 + 32);
     // Lamport buffers follow a `Control`, and headers are loaded two at a time.
     assert!(size_of::<Control>().is_multiple_of(128));
     assert!(offset_of!(Control, headers).is_multiple_of(PACK_BYTES as usize));

@@ -120,7 +120,8 @@ pub unsafe fn rmsnorm(buffers: &Buffers<2>, norm: &r4d_rmsnorm, stream: Stream) 
     ] {
         ensure!(address != 0 || rows == 0, InvalidArgument, "{name} is null");
     }
-    let checked = allreduce_rmsnorm::check(norm, found.device(), stream)?;
+    let mut checked = allreduce_rmsnorm::check(norm, found.device(), stream)?;
+    checked.multiplies = true;
     checked.arrays.iter().try_for_each(|array| found.check_apart(array))?;
     let kernel = Kernel::of(&sources::ALLREDUCE_RMSNORM_LAMPORT);
     // SAFETY: the buffers were checked, and their Lamport buffers hold the longest row. The caller

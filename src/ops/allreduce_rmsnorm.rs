@@ -6,7 +6,7 @@ use super::query::Query;
 use super::self_test::SelfTest;
 use super::spec::{BareEntry, Kernel, KernelSpec, OpSpec};
 use super::{allreduce, barrier};
-use crate::abi::{Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, PACK_BYTES, r4d_rmsnorm};
+use crate::abi::{Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, NormArguments, PACK_BYTES, r4d_rmsnorm};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::launch::plan::{self, Protocol, Shots};
@@ -80,6 +80,8 @@ fn has_few_rows(query: &Query) -> bool {
 pub struct Checked {
     call: r4d_rmsnorm,
     pub dtype: Dtype,
+    /// `NormArguments::multiplies`.
+    pub multiplies: bool,
     /// The four inputs, and then the three outputs. An absent array is empty.
     pub arrays: [Array; 7],
 }
@@ -130,7 +132,7 @@ pub fn check(call: &r4d_rmsnorm, device: &dyn Device, stream: Stream) -> Result<
             }
         }
     }
-    Ok(Checked { call: *call, dtype, arrays })
+    Ok(Checked { call: *call, dtype, multiplies: false, arrays })
 }
 
 fn check_scales(call: &r4d_rmsnorm) -> Result<()> {
@@ -173,7 +175,7 @@ impl Checked {
 }
 
 impl Arguments for Checked {
-    const TAIL_BYTES: usize = size_of::<r4d_rmsnorm>();
+    const TAIL_BYTES: usize = size_of::<NormArguments>();
 
     fn extent(&self) -> Extent {
         let r4d_rmsnorm { rows, cols, .. } = self.call;
@@ -202,7 +204,7 @@ impl Arguments for Checked {
             |is_null: bool, row_bytes: u64| if is_null { 0 } else { (first * row_bytes) as usize };
         let (wide, scales) = (2 * call.cols, 4 * scales_per_row(&call));
         let out = if is_fp8(&call) { call.cols } else { wide };
-        launch.tail.rmsnorm = r4d_rmsnorm {
+        let call = r4d_rmsnorm {
             rows,
             inp: call.inp.wrapping_byte_add(skip(false, wide)),
             residual: call.residual.wrapping_byte_add(skip(call.residual.is_null(), wide)),
@@ -213,6 +215,7 @@ impl Arguments for Checked {
             scale_out: call.scale_out.wrapping_byte_add(skip(call.scale_out.is_null(), scales)),
             ..call
         };
+        launch.tail.norm = NormArguments { call, multiplies: self.multiplies.into() };
     }
 }
 

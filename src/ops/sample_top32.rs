@@ -76,7 +76,7 @@ pub fn check(
         "a shard of {shard_size} from vocab_offset {vocab_offset} goes past the limit of {MAX_TOKENS} tokens"
     );
     ensure!(
-        temperature as f32 > 0.0 && (temperature as f32).is_finite(),
+        !call.temperatures.is_null() || (temperature as f32 > 0.0 && (temperature as f32).is_finite()),
         InvalidArgument,
         "temperature is {temperature}; it must be finite and above zero, and `sample` makes rows greedy"
     );
@@ -103,6 +103,8 @@ pub fn check(
     apart(&outputs, array("keys", call.keys as u64, rows, 3, Dtype::I64)?)?;
     let flags_per_row = u64::from(!call.sample.is_null());
     apart(&outputs, array("sample", call.sample as u64, rows, flags_per_row, Dtype::U8)?)?;
+    let (temperatures, per_row) = (call.temperatures as u64, !call.temperatures.is_null());
+    apart(&outputs, array("temperatures", temperatures, rows, per_row.into(), Dtype::Fp32)?)?;
 
     let Some((bias, [previous_dtype, slot_dtype])) = markov.zip(index_dtypes) else {
         return Ok(Checked { call: *call, dtype, markov: None });
@@ -190,8 +192,8 @@ impl Arguments for Checked {
     }
 
     fn digest(&self) -> u64 {
-        let temperature = (self.call.temperature as f32).to_bits();
-        digest(&[temperature.into(), self.call.step as u64, self.markov.is_some().into()])
+        // The kernel compares the temperatures, which may lie on the device.
+        digest(&[self.call.step as u64, self.markov.is_some().into()])
     }
 
     fn write(&self, first: u64, rows: u64, launch: &mut Launch) {
@@ -205,6 +207,9 @@ impl Arguments for Checked {
             ids: call.ids.wrapping_add(CANDIDATES * skipped),
             q: call.q.wrapping_add(CANDIDATES * skipped),
             error: call.error.wrapping_add(skipped),
+            temperatures: call
+                .temperatures
+                .wrapping_add(if call.temperatures.is_null() { 0 } else { skipped }),
             ..call
         };
         if let Some((markov, dtype)) = self.markov {
@@ -241,6 +246,7 @@ fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
         ids: outputs[1] as _,
         q: outputs[2] as _,
         error: outputs[3] as _,
+        temperatures: std::ptr::null(),
     };
     let checked = check(&call, None, test.group.program.device(), test.stream())?;
     // SAFETY: the arrays lie in the test's memory, and `expect` waits for the kernel.

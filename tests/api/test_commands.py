@@ -9,7 +9,8 @@ import pytest
 import r4d
 from comm_fixture import KERNELS
 from programs import finish, output
-from r4d.cli.crossovers import choices_at
+from r4d.cli.bench_report import advice
+from r4d.cli.crossovers import choices_at, noise
 from r4d.testing.ranks import run_ranks
 from tuning_fixture import follows
 
@@ -40,7 +41,37 @@ def test_doctor(device, vendor):
 def test_doctor_says_why_r4d_is_off():
     printed = finish(*R4D, "doctor", status=1, R4D_DISABLE="TRUE").stdout
     assert re.search("FAILED: .*R4D_DISABLE", printed)
-    assert "none: R4D_DISABLE is set" in printed
+    assert re.match("r4d does NOT work here: .*R4D_DISABLE", printed)
+    assert "what select answers" not in printed
+
+
+def test_doctor_leads_with_the_verdict_and_the_remedy(gpu_present):
+    if gpu_present:
+        pytest.skip("needs a machine without a GPU")
+    verdict, remedy, *rest = output(*R4D, "doctor").splitlines()
+    assert verdict.startswith("r4d has no GPU to use here") and "driver" in remedy
+    assert not [line for line in rest if "none:" in line]
+    assert any(re.match(r"found: .*(torch \d|no torch)", line) for line in rest)
+
+
+@devices
+def test_doctors_stress_runs_every_kernel(device, vendor):
+    platform = {"R4D_PLATFORM": "host" if device == "cpu" else vendor}
+    stress = json.loads(output(*R4D, "doctor", "--json", "--stress", "1", **platform))["stress"]
+    expected = {k["name"] for k in r4d.kernels() if k["family"] not in ("oneshot", "multimem")}
+    assert stress["ok"] and expected <= set(stress["calls"]) and stress["mib"] > 50
+
+
+def test_bench_gives_no_tuning_from_noisy_samples():
+    def report(chosen, forced):
+        sides = [{"samples_us": times} for times in (chosen, [20] * 5, forced)]
+        row = {"op": "allreduce", "size": 4096, "kernel": "k", "r4d": sides[0]}
+        row |= {"fallback": sides[1], "kernels": {"k": sides[2]}}
+        return advice({"ranks": 2, "tuning": "t", "noise": noise([row])})
+
+    assert report([80, 81, 82, 83, 2889], [81] * 5).endswith('R4D_TUNING="t"')
+    for noisy in report([81] * 5, [2889] * 5), report([81] * 5, [81, 81, 81, 2889, 2889]):
+        assert "too noisy" in noisy and "81.0 to 2889.0" in noisy and "R4D_TUNING" not in noisy
 
 
 @pytest.mark.parametrize(
@@ -93,7 +124,9 @@ def test_bench(device, tmp_path):
     assert re.search(r"time +algbw +busbw +#wrong", done.stdout)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
-    pasted = output("sh", "-c", done.stdout.splitlines()[-1] + '; printf %s "$R4D_TUNING"')
+    assert done.stdout.endswith(advice(found) + "\n")
+    line = advice({**found, "noise": []}).splitlines()[-1]
+    pasted = output("sh", "-c", line + '; printf %s "$R4D_TUNING"')
     assert pasted == found["tuning"]
     cases = [
         (row["op"], size := row["input_bytes"], choices_at(found["crossovers"][row["op"]], size))

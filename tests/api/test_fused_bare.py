@@ -73,7 +73,7 @@ class Fixture(ExactRig):
 
     def prepare_norm(self, *shape, **options):
         self.seed += 1
-        norm = Norm(*shape, **options).load(self.me, self.arena, self.seed)
+        norm = Norm(*shape, **options, multiplies=True).load(self.me, self.arena, self.seed)
         return lambda: self.norm(norm), lambda: self.assert_alike(norm.verify())
 
     def assert_alike(self, mine):

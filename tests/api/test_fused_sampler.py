@@ -42,6 +42,8 @@ class Fixture:
     def prepare(self, logits, dtype, mine, keys, sample=None, **options):
         put, out = self.arena.put, self.outputs(len(logits))
         arrays = put(logits[:, mine], dtype), mine.start, put(keys, "i64")
+        if np.ndim(options.get("temperature")):
+            options["temperature"] = put(options["temperature"], "fp32")
         options.update(out=out, sample=None if sample is None else put(sample, "u8"))
         return lambda: self.comm.sample_top32(*arrays, **options, stream=self.me.device.stream), out
 
@@ -50,7 +52,8 @@ class Fixture:
         self.comm.check()
         for n, row in enumerate(logits):
             is_sampled = sample is None or sample[n]
-            formula.check_row(row, keys[n], is_sampled, temperature, step, *(x[n] for x in results))
+            own = np.broadcast_to(temperature, len(logits))[n]
+            formula.check_row(row, keys[n], is_sampled, own, step, *(x[n] for x in results))
         assert (
             len(
                 set(
@@ -107,6 +110,12 @@ def awkward(me):
             fixture.check(rows[first : first + count], dtype, cuts)
     for rows in (0, 129, 300):
         fixture.check(fixture.random.normal(0, 2, (rows, 100)), "bf16")
+    # A temperature for each row. A greedy row's does not matter.
+    temperature = fixture.random.uniform(0.1, 3, 300).astype("f4")
+    temperature[:10] = [0, -1, np.nan, np.inf, -0.0] * 2
+    options = {"temperature": temperature, "sample": np.arange(300) > 4}
+    errors = fixture.check(fixture.random.normal(0, 2, (300, 100)), "bf16", **options)[3]
+    assert np.flatnonzero(errors).tolist() == [5, 6, 7, 8, 9]
 
 
 @pytest.mark.parametrize("world", [1, 2, 3, 5])
@@ -215,7 +224,7 @@ def test_philox_gives_its_published_answers(root, tmp_path):
 
 def failures(me):
     logits, is_odd = np.random.default_rng(2).normal(0, 1, (2, 3000)), me.rank == 1
-    for fault in ("absent", "step", "temperature", "keys", "sample", "shard", "rows"):
+    for fault in ("absent", "step", "temperature", "temperatures", "keys", "sample", "shard", "rows"):
         fixture = Fixture(me, MIB, timeout=0.5 if fault == "absent" else 20)
         fixture.check(logits, "bf16")
         differs = {fault: is_odd}.get
@@ -228,7 +237,7 @@ def failures(me):
             mine,
             fixture.keys(2)[:rows] + differs("keys", 0),
             [not differs("sample")] * rows,
-            temperature=1.0 + differs("temperature", 0),
+            temperature=np.float32([2, 2]) if differs("temperatures") else 1 + differs("temperature", 0),
             step=int(differs("step", 0)),
         )
         me.barrier()

@@ -57,15 +57,25 @@ def test_the_multimem_kernels_hold_multimem_instructions():
     # A multicast store disassembles as an ordinary one, so only the PTX can show it.
     gather = ptx["all_gather_lamport_multimem_any"]
     assert "multimem.st.relaxed.sys.global.b64" in gather
-    assert "fence.proxy.alias" in gather
+    assert "fence.proxy.alias" not in gather
     assert not any("multimem." in code for name, code in ptx.items() if "multimem" not in name)
 
 
 def test_peers_are_reached_at_system_scope_in_16_byte_accesses():
     assert len(hopper_code()) > 50
     for name, code in hopper_code().items():
-        assert "LDG.E.128.STRONG.SYS" in code, name
-        assert "STG.E.128.STRONG.SYS" in code, name
+        # A multicast store arrives whole only up to 8 bytes, and the host copies single words.
+        bits = 64 if name.startswith(("all_gather_lamport_multimem", "copy_word")) else 128
+        assert f"LDG.E.{bits}.STRONG.SYS" in code, name
+        assert f"STG.E.{bits}.STRONG.SYS" in code, name
+
+
+def test_each_architecture_is_built_from_its_own_source():
+    """Ada has an instruction for fp8, which code from compute_80 would not use."""
+    if "sm_89" not in dump("-lelf"):
+        pytest.skip("needs an r4d.so for sm_89")
+    norm = dump("-sass", "-arch", "sm_89", "-fun", "allreduce_rmsnorm_lamport_bf16_w2")
+    assert "F2FP.SATFINITE.E4M3" in norm or "F2FP.E4M3" in norm
 
 
 def innermost_loops(code):

@@ -17,7 +17,7 @@ from r4d._engines import hooks
 )
 def test_every_hook_has_the_name_and_signature_that_the_plugin_expects(site, plugin):
     need_engines()
-    assert list(hooks.differences(ENGINES / site, plugin._SIGNATURES)) == []
+    assert list(hooks.differences(ENGINES / site, plugin.SIGNATURES)) == []
 
 
 @pytest.fixture

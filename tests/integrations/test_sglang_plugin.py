@@ -104,6 +104,12 @@ def check_a_pipeline_stage(me, tp, device):
     # On the CPU, SGLang's own `all_gather` does not go by way of the method that r4d hooks.
     slices = SimpleNamespace(world_size=me.world, rank_in_group=me.rank)
     slices.all_gather = lambda x, dim: tp.all_gather_into_tensor(gathered, x) or gathered
+    # A first send waits for its receive, as NCCL connects the two. So connect them one by one.
+    for rank in range(me.world):
+        if me.rank == rank:
+            tp.send(gathered)
+        elif me.rank == (rank + 1) % me.world:
+            tp.recv(gathered.size(), gathered.dtype)
     sent = tp.send_tensor_dict({"ids": gathered.clone()}, all_gather_group=slices, async_send=True)
     received = tp.recv_tensor_dict(all_gather_group=slices)
     for send in sent:

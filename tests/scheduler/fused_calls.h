@@ -123,7 +123,7 @@ inline Call normalised_sum(const Spec& spec, u32 world,
   Call call = fused_call(world, instance(spec.name, "bf16", world, kernels), common);
   for (Part& part : call) {
     Launch& launch = part.launch;
-    r4d_rmsnorm& norm = launch.tail.rmsnorm = {};
+    r4d_rmsnorm& norm = (launch.tail.norm = {}).call;
     norm.rows = rows, norm.cols = cols, norm.eps = 1e-5f, norm.unit_offset = 1;
     part.blocks = 1 + below(rows);
     const Bytes input = as_bf16(inputs[launch.rank]);

@@ -36,14 +36,16 @@ def _run_rank(me: Rank, library: str, calls: int) -> None:
         raise r4d.Error(failure.decode())
 
 
-def run(library: str, worlds: Sequence[int], calls: int) -> int:
+def run(library: str, worlds: Sequence[int], calls: int, own_gpu: bool = False) -> int:
     """Runs the test at each rank count, and returns an exit status."""
     status = 0
     for world in worlds:
         print(f"\n{world} ranks", flush=True)
+        share = {"R4D_TEST_OWN_GPU": "1", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(100 / world)}
+        options = {"on_gpu": True, "environment": share if own_gpu else None}
         try:
             # A time limit would kill ranks, which is not safe under MPS.
-            run_ranks(_run_rank, world, library, calls, on_gpu=True, patience=None)
+            run_ranks(_run_rank, world, library, calls, **options, patience=None)
         except r4d.Error as error:
             print(error, file=sys.stderr)
             status = 1

@@ -34,6 +34,8 @@ class Norm:
     fp32_weight: bool = False
     group_size: int | None = None
     is_static: bool = False
+    multiplies: bool = False
+    """As the bare entry does, by 1 / 448."""
 
     def load(self, me, arena, seed):
         random, shape, dtype = np.random.default_rng(seed), (self.rows, self.cols), self.dtype
@@ -78,7 +80,9 @@ class Norm:
             groups = (*self.scale.shape, self.group_size or self.cols)
             low, high, got = (n.reshape(groups) for n in (low, high, got))
             scale, least = fetch(self.scale)[..., None], np.float32(1) / (448 * 512)
-            scales = [np.maximum(abs(n).max(2, keepdims=True) / 448, least) for n in (low, high)]
+            peaks = [abs(n).max(2, keepdims=True) for n in (low, high)]
+            scales = [n * (1 / np.float32(448)) if self.multiplies else n / 448 for n in peaks]
+            scales = [np.maximum(scale, least) for scale in scales]
             assert ((scale == scales[0]) | (scale == scales[1])).all(), self
             low, high = (to_fp8(n * (1 / scale)) for n in (low, high))
         assert ((got == low) | (got == high)).all(), self

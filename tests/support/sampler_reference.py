@@ -47,7 +47,8 @@ def biased(logits, previous, slot_of_token, cache, w1, w2):
 
 
 def check_row(row, key, is_sampled, temperature, step, token, ids, q, error):
-    if np.isnan(row).any() or not np.isfinite(row.max(initial=-np.inf)):
+    cannot_draw = is_sampled and not 0 < temperature < np.inf
+    if cannot_draw or np.isnan(row).any() or not np.isfinite(row.max(initial=-np.inf)):
         assert (error, token, q.any()) == (1, 0, False)
         return
     best = np.argsort(-row, kind="stable")[:32]

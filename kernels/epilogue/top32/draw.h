@@ -21,6 +21,11 @@ R4D_FN u32 winning_ticket(const r4d_sampling& call, u32 row) {
   return philox(bit_cast<Pack>(counter), seed).word[0] % kTickets;
 }
 
+R4D_FN float temperature_of(const r4d_sampling& call, u32 row) {
+  return call.temperatures ? bit_cast<float>(element<u32>(call.temperatures, row))
+                           : float(call.temperature);
+}
+
 // For x up to 0. Libraries differ in their last bit, so this one uses only the four operators, in
 // fp64. What it cuts to zero could neither earn a ticket nor change the total.
 R4D_FN float exponential(float x) {
@@ -46,13 +51,15 @@ R4D_FN void give_no_token(const r4d_sampling& call, u32 row, bool has_failed) {
   });
 }
 
-R4D_FN void draw(const r4d_sampling& call, u32 row, const Keys& best, u32 winner) {
+R4D_FN void draw(const r4d_sampling& call, u32 row, const Keys& best, u32 winner, float temperature) {
   const float top = logit_in(best.fold([](u64 a, u64 b) { return most(a, b); }));
-  if (magnitude_bits(top) >= 0x7f800000) return give_no_token(call, row, false);
+  constexpr u32 kInfinity = 0x7f800000;
+  const bool can_draw = winner == kGreedy || bit_cast<u32>(temperature) - 1 < kInfinity - 1;
+  if (magnitude_bits(top) >= kInfinity || !can_draw) return give_no_token(call, row, false);
 
   const auto weights = WarpVector<double, 5>::of([&](u32 i, u32 k) -> double {
     if (winner == kGreedy) return i == 0;
-    return best.at[k] ? exponential((logit_in(best.at[k]) - top) / float(call.temperature)) : 0;
+    return best.at[k] ? exponential((logit_in(best.at[k]) - top) / temperature) : 0;
   });
   const double total = weights.fold([](double a, double b) { return a + b; });
   const auto earned =

@@ -114,15 +114,12 @@ def main(arguments: argparse.Namespace) -> None:
     found = report["crossovers"] = {} if is_wrong else crossovers.find(rows)
     present = os.environ.get("R4D_TUNING", "")
     report["tuning"] = None if is_wrong else crossovers.tuning(found, world, present)
+    report["noise"] = crossovers.noise(rows)
 
     as_json = json.dumps(report, indent=2)
     print(as_json if arguments.json == "-" else bench_report.tables(report))
     if not is_wrong:
-        print(
-            f"#\n# To apply these crossovers to groups of {world}, export this on every rank:\n"
-            f'R4D_TUNING="{report["tuning"]}"',
-            file=sys.stderr if arguments.json == "-" else sys.stdout,
-        )
+        print(bench_report.advice(report), file=sys.stderr if arguments.json == "-" else sys.stdout)
     if arguments.json not in (None, "-"):
         Path(arguments.json).write_text(as_json + "\n")
     if arguments.plot:

@@ -86,7 +86,7 @@ def _measure(
     def reset() -> object:
         return out.fill_(float("nan")) if is_sharded else out.copy_(x)
 
-    def results(call: Call) -> dict[str, float]:
+    def results(call: Call) -> dict[str, Any]:
         def errors() -> int:
             # Repeated in-place sums overflow, so the check makes one more, of fresh inputs.
             if op == "allreduce":
@@ -99,13 +99,14 @@ def _measure(
             _calls_in_replay(me, call, size), lambda _: call(), reset, errors
         )
         clock = timing.DeviceClock() if x.is_cuda else timing.HostClock()
-        ((microseconds, wrong),) = timing.measure(me, [workload], clock)
+        ((microseconds, wrong, samples),) = timing.measure(me, [workload], clock)
         algbw = size / microseconds / 1e3
         return {
             "time_us": microseconds,
             "algbw": algbw,
             "busbw": algbw * bus_factor,
             "wrong": sum(wrong),
+            "samples_us": samples,
         }
 
     ours, fallback = map(results, calls[op])

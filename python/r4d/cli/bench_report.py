@@ -52,6 +52,16 @@ def tables(report: dict[str, Any]) -> str:
     return f"{_comparison(report)}\n{_kernel_tables(report)}"
 
 
+def advice(report: dict[str, Any]) -> str:
+    if report["noise"]:
+        lines = ["These times are too noisy to tune from. Repeat them on an idle machine:"]
+        return "\n# ".join(["#", *lines, *(f"  {case}" for case in report["noise"])])
+    return (
+        f"#\n# To apply these crossovers to groups of {report['ranks']}, export this on every rank:"
+        f'\nR4D_TUNING="{report["tuning"]}"'
+    )
+
+
 def plot(report: dict[str, Any], path: str) -> None:
     from matplotlib.figure import Figure
 

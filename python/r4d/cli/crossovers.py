@@ -13,6 +13,7 @@ import r4d
 
 FALLBACK = "fallback"
 # Times within 5% of the best count as equal, and a change of winner must gain another 5%.
+_TOO_NOISY = 1.5
 _NOISE = math.log(1.05)
 # Latency alone decides below the first size and bandwidth above the second, so the winner stays.
 _SHORT, _LONG = 4 << 10, 8 << 20
@@ -99,6 +100,23 @@ def find(rows: Iterable[Row]) -> dict[str, list[Band]]:
         end = None if last["size"] >= _LONG else last["input_bytes"] + 1
         start = [Band(below=first["input_bytes"], choices=[])] if first["size"] > _SHORT else []
         found[op] = start + _bands(sweep, candidates(sweep), end)
+    return found
+
+
+def noise(rows: Iterable[Row]) -> list[str]:
+    """Describes each case whose times differ by more than the gaps that decide a crossover."""
+    found = []
+    for row in rows:
+        sides = {"r4d": row["r4d"], FALLBACK: row["fallback"], **row["kernels"]}
+        # The median outlasts one stray sample at each end.
+        groups = {name: side["samples_us"][1:-1] for name, side in sides.items()}
+        if row["kernel"] in row["kernels"]:
+            # That kernel was timed twice: as r4d's own choice, and by its name.
+            groups["r4d"] = groups["r4d"] + groups[row["kernel"]]
+        name, times = max(groups.items(), key=lambda group: max(group[1]) / min(group[1]))
+        if max(times) > _TOO_NOISY * min(times):
+            case = f"{row['op']} of {row['size']} bytes by {name}"
+            found.append(f"{case} took from {min(times):.1f} to {max(times):.1f} us")
     return found
 
 

@@ -1,21 +1,29 @@
 """Says what r4d can do on this machine, and tries it."""
 
 import argparse
+import ctypes.util
+import importlib.metadata
 import json
 import os
 import platform
 import random
+import re
 import sys
 from array import array
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import r4d
 
-from .. import queries
+from .. import queries, sglang, vllm
+from .._engines.hooks import differences
 from ..testing.ranks import Rank, run_ranks
+from . import doctor_report, stress
 
 _WORLDS = (1, 2, 3, 4, 5, 6, 7, 8, 16)
-_SIZES = {"16 KiB": 16 << 10, "8 MiB": 8 << 20}
+_PACKAGES = ("torch", "nvidia-nccl-cu12", "nvidia-nccl-cu13", "vllm", "sglang")
+_HOOKS = {"vllm": vllm.SIGNATURES, "sglang": sglang.SIGNATURES}
 _TEST_NUMEL = 4096
 _VARIABLES = (
     "R4D_",
@@ -32,7 +40,21 @@ _AMD_NOTICE = (
 )
 
 
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text.strip().lower().removesuffix("s"))) <= 86400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, up to a day")
+    return seconds
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--stress",
+        nargs="?",
+        type=_seconds,
+        const=60.0,
+        metavar="SECONDS",
+        help="also send changing data through every kernel and link; default: 60 seconds",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, for a bug report")
 
 
@@ -58,12 +80,35 @@ def _checked_sum(me: Rank) -> dict[str, Any]:
     return {"ok": True, "link": comm.link, "multimem": comm.multimem}
 
 
-def _self_test(name: str, world: int) -> dict[str, Any]:
+def _trial(
+    name: str, gpus: list[int], body: Callable[..., dict[str, Any]], *arguments: float
+) -> dict[str, Any]:
+    """The outcome of a rank that failed, if any did."""
+    world = min(max(len(gpus), 2), 16)
+    options: dict[str, Any] = {"on_gpu": bool(gpus), "gpus": gpus, "patience": 180 + sum(arguments)}
+    # The multimem kernels are tried too, though few calls would choose them.
+    options["environment"] = {"R4D_MULTICAST": os.environ.get("R4D_MULTICAST") or "1"}
     try:
-        outcomes = run_ranks(_checked_sum, world, on_gpu=name != "host", patience=120)
+        outcomes = run_ranks(body, world, *arguments, **options)
     except r4d.Error as error:
-        outcomes = [{"ok": False, "problem": str(error)}]
+        # Of a rank's traceback, the last line has the cause.
+        causes = re.findall(r"^r4d\.errors\.\w+: (.+)", str(error), re.MULTILINE)
+        outcomes = [{"ok": False, "problem": causes[0] if causes else str(error)}]
     return {"platform": name, "ranks": world, **min(outcomes, key=lambda outcome: outcome["ok"])}
+
+
+def _software() -> dict[str, str]:
+    """Nothing is imported, since that takes long and may start a driver."""
+    found = {}
+    for name in _PACKAGES:
+        for package in importlib.metadata.distributions(name=name):
+            found[name] = package.version
+            if name in _HOOKS:
+                unknown = any(differences(Path(str(package.locate_file(""))), _HOOKS[name]))
+                found[name] += f" (the plugin {'does not fit' if unknown else 'fits'} it)"
+            break
+    system = {name: ctypes.util.find_library(name) for name in ("nccl", "rccl")}
+    return found | {f"system {name}": file for name, file in system.items() if file}
 
 
 def _choices() -> list[dict[str, Any]]:
@@ -88,92 +133,42 @@ def _choices() -> list[dict[str, Any]]:
         answer(op, world, size, comm)
         for op, comm in questions
         for world in _WORLDS
-        for size in _SIZES.values()
+        for size in doctor_report.SIZES
     ]
 
 
-def _examine() -> dict[str, Any]:
+def _examine(stress_seconds: float | None) -> dict[str, Any]:
     platforms = queries.survey()
     platforms["hip"]["notice"] = _AMD_NOTICE
-    tests = [("host", 2)]
+    # By platform, the ordinals of the GPUs to try. The last is the one that applications get.
+    usable: dict[str, list[int]] = {"host": []}
     for name, about in platforms.items():
         if about.get("chosen") and about["usable"]:
-            gpus = sum(not gpu["problem"] for gpu in about["devices"])
-            tests.append((name, min(max(gpus, 2), 16)))
-    return {
+            usable[name] = [n for n, gpu in enumerate(about["devices"]) if not gpu["problem"]]
+    tests = [_trial(name, gpus, _checked_sum) for name, gpus in usable.items()]
+    name = tests[-1]["platform"]
+    report = {
         "version": r4d.__version__,
         "abi": r4d.abi_version(),
         "library": r4d.library_path(),
         "python": platform.python_version(),
         "system": platform.platform(),
+        "software": _software(),
         "environment": {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)},
         "platforms": platforms,
-        "self_tests": [_self_test(*test) for test in tests],
+        "self_tests": tests,
+        "stress": stress_seconds
+        and (_trial(name, usable[name], stress.run, stress_seconds) if tests[-1]["ok"] else None),
         "choices": _choices(),
     }
-
-
-def _show_gpus(name: str, about: dict[str, Any]) -> None:
-    if about["problem"]:
-        print(f"{name.upper()} GPUs cannot be used: {about['problem']}")
-    for ordinal, gpu in enumerate(about["devices"]):
-        architecture = f"{'sm_' if name == 'cuda' else ''}{gpu.get('architecture')}"
-        print(f"{name}:{ordinal}: {gpu.get('name')}, {architecture}; {gpu['problem'] or 'usable'}")
-        multicast = f"; multicast: {gpu.get('multicast_problem') or 'yes'}" * (name == "cuda")
-        print(f"  links: {' '.join(gpu.get('links', []))}{multicast}")
-
-
-def _show(report: dict[str, Any]) -> None:
-    cuda, hip = report["platforms"]["cuda"], report["platforms"]["hip"]
-    code = " ".join(f"sm_{sm}" for sm in cuda["architectures"])
-    print(f"r4d {report['version']}, ABI {report['abi']}: {report['library']}")
-    built = [
-        "the CPU platform",
-        f"CUDA {cuda['toolkit']} for {code} and compute_{cuda['ptx']} PTX"
-        if cuda["toolkit"]
-        else "no CUDA code",
-        f"HIP for {' '.join(hip['architectures'])}" if hip["architectures"] else "no HIP code",
-    ]
-    print(f"compiled in: {'; '.join(built)}")
-    if hip["architectures"]:
-        print(f"note: {hip['notice']}")
-    drivers = [f"CUDA {cuda['driver']}"] * bool(cuda["driver"])
-    drivers += [f"HIP {hip['driver'] or 'with no device'} ({hip['runtime']})"] * bool(
-        hip["runtime"]
-    )
-    print(f"driver: {'; '.join(drivers) or 'none'}")
-    # Whoever has GPUs of one vendor need not hear that the other's are missing.
-    for name, about in ("cuda", cuda), ("hip", hip):
-        if about["devices"] or about["chosen"] or not (cuda["devices"] or hip["devices"]):
-            _show_gpus(name, about)
-    for name, value in report["environment"].items():
-        print(f"{name}={value!r}")
-    for test in report["self_tests"]:
-        outcome = (
-            f"passed (link {test['link']}, multimem {'on' if test['multimem'] else 'off'})"
-            if test["ok"]
-            else f"FAILED: {test['problem']}"
-        )
-        print(f"self-test, {test['ranks']} processes on {test['platform']}: {outcome}")
-
-    print("\nwhat select answers for bf16:")
-    groups: dict[tuple[str, int, str], list[int]] = {}
-    for choice in report["choices"]:
-        title = choice["op"] + (" (bare)" if choice["door"] == "bare" else "")
-        answer = choice["kernel"] or "none: " + choice["reason"].removeprefix(
-            f"no {choice['op']} kernel serves this: "
-        )
-        groups.setdefault((title, choice["bytes"], answer), []).append(choice["ranks"])
-    labels = {size: label for label, size in _SIZES.items()}
-    for (title, size, answer), worlds in sorted(groups.items(), key=lambda group: group[0][:2]):
-        print(f"  {title:17} {labels[size]:>6}  ranks {','.join(map(str, worlds)):19} {answer}")
+    return {"verdict": doctor_report.verdict(report), **report}
 
 
 def main(arguments: argparse.Namespace) -> None:
-    report = _examine()
+    report = _examine(arguments.stress)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report)
-    if not all(test["ok"] for test in report["self_tests"]):
+        doctor_report.show(report)
+    if doctor_report.first_failure(report):
         sys.exit(1)

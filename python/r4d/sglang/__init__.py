@@ -2,7 +2,7 @@
 
 from .._engines.hooks import Signatures, should_load
 
-_SIGNATURES: Signatures = {
+SIGNATURES: Signatures = {
     "sglang.srt.distributed.parallel_state": {
         "GroupCoordinator.__init__": None,
         "GroupCoordinator.all_reduce": "self, input_",
@@ -36,7 +36,7 @@ _SIGNATURES: Signatures = {
 
 
 def register() -> None:
-    if should_load("sglang", _SIGNATURES):
+    if should_load("sglang", SIGNATURES):
         from . import plugin
 
         plugin.install()

@@ -60,6 +60,7 @@ class _Job:
     pickled_call: bytes
     world: int
     on_gpu: bool
+    gpus: Sequence[int]
     environment: dict[str, str]
     shared: _Shared
 
@@ -76,7 +77,8 @@ class _Job:
             body, arguments = pickle.loads(self.pickled_call)
             if self.on_gpu and not gpu_count():
                 raise Error("there is no GPU; `python -m r4d doctor` says more")
-            device = Gpu(rank % gpu_count()) if self.on_gpu else Cpu()
+            gpus = self.gpus or range(gpu_count() if self.on_gpu else 0)
+            device = Gpu(gpus[rank % len(gpus)]) if self.on_gpu else Cpu()
             return body(Rank(rank, self.world, device, self.shared), *arguments), None
         except threading.BrokenBarrierError:
             return None, "another rank failed or never came"
@@ -90,12 +92,15 @@ def run_ranks(
     world: int,
     *arguments: Any,
     on_gpu: bool,
+    gpus: Sequence[int] = (),
     threads: bool = False,
     environment: dict[str, str] | None = None,
     patience: float | None = 300,
     victim: int | None = None,
 ) -> list[Any]:
     """Each rank's result of `body(Rank, *arguments)`. Ranks share GPUs if there are too few.
+
+    `gpus` are the ordinals to use, by default all.
 
     Ranks that take longer than `patience` seconds are killed. That is not safe under MPS, so pass
     None there. The process of rank `victim` is expected to die, and then its result is None. It
@@ -108,7 +113,8 @@ def run_ranks(
         **({"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "32"} if threads else {}),
         **(environment or {}),
     }
-    job = _Job(pickle.dumps((body, arguments)), world, on_gpu, settings, _Shared(world, patience))
+    call = pickle.dumps((body, arguments))
+    job = _Job(call, world, on_gpu, gpus, settings, _Shared(world, patience))
     running, ranks_of = {}, {}
     for ranks in [range(world)] if threads else [[rank] for rank in range(world)]:
         reader, writer = _PROCESSES.Pipe(duplex=False)

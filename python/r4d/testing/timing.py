@@ -50,6 +50,8 @@ class Timing(NamedTuple):
     microseconds: float
     errors: list[int]
     """By rank."""
+    samples: list[float]
+    """In rising order."""
 
 
 class HostClock:
@@ -168,9 +170,8 @@ def measure(
                 if number == samples - 1:
                     me.barrier()
                     errors[k] = int(workloads[k].errors())
+    slowest = [sorted(map(max, zip(*me.exchange(mine), strict=True))) for mine in times]
     return [
-        Timing(
-            statistics.median(map(max, zip(*me.exchange(mine), strict=True))), me.exchange(wrong)
-        )
-        for mine, wrong in zip(times, errors, strict=True)
+        Timing(statistics.median(samples), me.exchange(wrong), samples)
+        for samples, wrong in zip(slowest, errors, strict=True)
     ]

@@ -5,7 +5,7 @@ import functools
 from .._engines.hooks import Signatures, should_load
 
 _COMMUNICATORS = "vllm.distributed.device_communicators"
-_SIGNATURES: Signatures = {
+SIGNATURES: Signatures = {
     "vllm.distributed.parallel_state": {"GroupCoordinator.__init__": None, "get_tp_group": ""},
     f"{_COMMUNICATORS}.cuda_communicator": {
         "CudaCommunicator.all_reduce": "self, input_",
@@ -53,7 +53,7 @@ _SIGNATURES: Signatures = {
 @functools.cache
 def register() -> None:
     """vLLM may call this more than once in a process."""
-    if should_load("vllm", _SIGNATURES):
+    if should_load("vllm", SIGNATURES):
         from . import plugin
 
         plugin.install()
