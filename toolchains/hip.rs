@@ -8,9 +8,12 @@ use rayon::prelude::*;
 use super::sources::Source;
 use super::{embed, list_setting, run, run_unless_current, setting};
 
-const TARGETS: [&str; 5] = ["gfx1201", "gfx1200", "gfx1100", "gfx942", "gfx90a"];
+const TARGETS: [&str; 7] =
+    ["gfx1201", "gfx1200", "gfx1101", "gfx1100", "gfx950", "gfx942", "gfx90a"];
 /// The families whose memory model `kernels/platform/hip.h` follows.
 const FAMILIES: [&str; 5] = ["gfx120", "gfx11", "gfx95", "gfx94", "gfx90a"];
+const PACKAGES: &str =
+    "on Debian or Ubuntu, install clang-19 and lld-19, or for gfx950 clang-22 and lld-22";
 
 /// Returns the Rust source that describes and embeds the code objects.
 pub fn build(clang: Option<Clang>, sources: &[Source], out: &Path) -> String {
@@ -33,6 +36,7 @@ pub fn build(clang: Option<Clang>, sources: &[Source], out: &Path) -> String {
     format!(
         "{images}
          pub const COMPILER: Option<&str> = {compiler:?};
+         const PACKAGES: &str = {PACKAGES:?};
          pub const TARGETS: &[&str] = &{targets:?};"
     )
 }
@@ -51,40 +55,63 @@ fn targets() -> Vec<String> {
     targets
 }
 
+fn installed() -> Vec<PathBuf> {
+    let homes = setting("ROCM_PATH").into_iter().chain(["/opt/rocm".into()]);
+    let suffixes = (19..=30).rev().map(|version| format!("-{version}")).chain(["".into()]);
+    homes
+        .map(|home| home + "/llvm/bin/clang++")
+        .chain(suffixes.map(|suffix| format!("clang++{suffix}")))
+        .filter_map(|candidate| which::which(candidate).ok())
+        .collect()
+}
+
 pub struct Clang {
     program: PathBuf,
     targets: Vec<String>,
 }
 
 impl Clang {
-    /// The first that can build our primitives: ROCm's, or else the distribution's.
+    /// Of the compilers that can build our primitives for the most targets, the first: ROCm's, or else
+    /// the distribution's.
     pub fn find(out: &Path) -> Result<Self, String> {
-        let (targets, named, rocm) = (targets(), setting("R4D_CLANG"), setting("ROCM_PATH"));
-        if targets.is_empty() {
+        let (wanted, object) = (targets(), out.join("probe.hsaco"));
+        if wanted.is_empty() {
             return Err("no target in R4D_HIP_ARCHS".into());
         }
-        if let Some(named) = named {
-            return Ok(Self { program: named.trim().into(), targets });
+        let named = setting("R4D_CLANG").map(|named| PathBuf::from(named.trim()));
+        let mut best = Self { program: PathBuf::new(), targets: Vec::new() };
+        for program in named.clone().map_or_else(installed, |named| vec![named]) {
+            let mut clang = Self { program, targets: Vec::new() };
+            clang.targets =
+                wanted.iter().filter(|to| clang.is_able(to, &object)).cloned().collect();
+            if clang.targets.len() > best.targets.len() {
+                best = clang;
+            }
+            if best.targets == wanted {
+                break;
+            }
         }
-        let homes = rocm.into_iter().chain(["/opt/rocm".into()]);
-        let suffixes = (19..=30).rev().map(|version| format!("-{version}")).chain(["".into()]);
-        homes
-            .map(|home| home + "/llvm/bin/clang++")
-            .chain(suffixes.map(|suffix| format!("clang++{suffix}")))
-            .filter_map(|candidate| which::which(candidate).ok())
-            .map(|program| Self { program, targets: targets.clone() })
-            .find(|clang| clang.is_able(&out.join("probe.hsaco")))
-            .ok_or(format!(
-                "no clang 19 or later, with its lld, for {} in R4D_CLANG, ROCM_PATH, /opt/rocm or PATH",
-                targets.join(" ")
-            ))
+        if best.targets.is_empty() {
+            let problem = format!(
+                "no clang 19 or later, with its lld, for {} in R4D_CLANG, ROCM_PATH, /opt/rocm or PATH \
+                 ({PACKAGES})",
+                wanted.join(" ")
+            );
+            assert!(named.is_none(), "R4D_CLANG is set, but there is {problem}");
+            return Err(problem);
+        }
+        for target in wanted.iter().filter(|target| !best.targets.contains(target)) {
+            let program = best.program.display();
+            println!(
+                "cargo::warning={program} cannot compile for {target}: this r4d.so will have no code for it"
+            );
+        }
+        Ok(best)
     }
 
-    fn is_able(&self, object: &Path) -> bool {
-        self.targets.iter().all(|target| {
-            let mut probe = self.compiling("kernels/platform/platform.h".as_ref(), target, object);
-            probe.output().is_ok_and(|output| output.status.success())
-        })
+    fn is_able(&self, target: &str, object: &Path) -> bool {
+        let mut probe = self.compiling("kernels/platform/platform.h".as_ref(), target, object);
+        probe.output().is_ok_and(|output| output.status.success())
     }
 
     fn compiling(&self, source: &Path, target: &str, object: &Path) -> Command {
@@ -92,7 +119,7 @@ impl Clang {
         command
             .args(["-xhip", "-std=c++17", "-O2", "-Ikernels", "-nogpuinc", "-nogpulib"])
             .args(["--cuda-device-only", "--no-gpu-bundle-output"])
-            // ROCm 6 and 7 both load this version, and hip.h relies on its hidden arguments.
+            // HIP 6 and 7 both load this version, and hip.h relies on its hidden arguments.
             .arg("-mcode-object-version=5")
             .args(["-ffp-contract=off", "-fno-gpu-flush-denormals-to-zero"])
             .arg("-fhip-fp32-correctly-rounded-divide-sqrt")

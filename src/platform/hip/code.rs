@@ -9,7 +9,7 @@ pub fn runs_on(target: &str) -> Result<()> {
     ensure!(
         !TARGETS.is_empty(),
         Unsupported,
-        "this r4d.so was built without clang: it has no HIP kernels"
+        "this r4d.so was built without clang: it has no HIP kernels; {PACKAGES}, and build again"
     );
     ensure!(
         TARGETS.contains(&target),
