@@ -1,7 +1,6 @@
 """The HIP platform from allocation to teardown, on hip/double.cpp. This needs no GPU."""
 
 import ctypes
-import functools
 import json
 import os
 import shutil
@@ -14,13 +13,14 @@ import bare_fixture
 import comm_fixture
 import r4d
 from comm_fixture import KIB, MIB, Case
+from hip_fixture import double
 from kernel_builds import SPECS
 from programs import finish, output
 from r4d.testing.device import cuda, cuda_make
 from r4d.testing.ranks import run_ranks
 
 TWO = "ar_oneshot_2rank_exact"
-UNKNOWN_ERROR, UNCACHED = 999, 3
+UNKNOWN_ERROR, FINE_GRAINED, UNCACHED = 999, 1, 3
 
 
 @pytest.fixture
@@ -32,11 +32,6 @@ def run(machine):
         )
 
     return run
-
-
-@functools.cache
-def double():
-    return ctypes.CDLL(os.environ["ROCM_PATH"] + "/lib/libamdhip64.so.7")
 
 
 def live_objects():
@@ -127,9 +122,9 @@ def test_the_threads_device_is_left_as_it_was(run):
 
 
 def host_memory(me):
-    """Whether zero copy is offered, for the application's ordinary and uncached memory."""
+    """Whether zero copy is offered, for ordinary, fine-grained and uncached memory."""
     fixture, offered = comm_fixture.Fixture(me, 64 * KIB), []
-    for flags in 0, UNCACHED:
+    for flags in 0, FINE_GRAINED, UNCACHED:
         address = cuda_make("hipExtMallocWithFlags", MIB, flags)
         fixture.comm.register(r4d.Array.at(address, MIB, "u8", fixture.ordinal))
         fixture.arrays[1] = [
@@ -143,10 +138,68 @@ def host_memory(me):
     return offered
 
 
-@pytest.mark.parametrize("threads", [False, True])
-def test_peers_never_touch_ordinary_memory(run, targets, threads):
+@pytest.mark.parametrize(("threads", "forced"), [(False, "0"), (False, "1"), (True, "0")])
+def test_peers_never_touch_ordinary_memory(run, targets, threads, forced):
+    """On PCIe, that is what the runtime gives for fine-grained memory, unless it is forced."""
     cards = {"DOUBLE_CARDS": targets[0]} if threads else {}
-    assert run(host_memory, 2, threads=threads, **cards) == [[False, True]] * 2
+    offered = run(host_memory, 2, threads=threads, HSA_FORCE_FINE_GRAIN_PCIE=forced, **cards)
+    assert offered == [[False, forced == "1", True]] * 2
+
+
+def one_call(me):
+    fixture = comm_fixture.Fixture(me, 4 * KIB)
+    fixture.check(Case("allreduce", "i32", 100))
+    fixture.close()
+
+
+@pytest.fixture
+def card(request, targets):
+    if request.param not in targets:
+        pytest.skip(f"this r4d.so has no code for {request.param}")
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("card", "quirks", "forced"),
+    [
+        ("gfx1201", "", "0"),
+        ("gfx1201", "release-7.1", "1"),
+        ("gfx1100", "release-7.1", "0"),
+        ("gfx90a", "release-7.1", "0"),
+    ],
+    indirect=["card"],
+)
+def test_a_card_on_pcie_is_served_if_it_has_coherent_memory(machine, run, card, quirks, forced):
+    # The double refuses a launch that shares ordinary memory.
+    oddities = {
+        "DOUBLE_CARDS": f"{card} {card}",
+        "DOUBLE_QUIRKS": quirks,
+        "HSA_FORCE_FINE_GRAIN_PCIE": forced,
+    }
+    assert ask(machine | oddities)[0] == TWO
+    run(one_call, 2, **oddities)
+
+
+@pytest.mark.parametrize("card", ["gfx1201"], indirect=True)
+def test_a_card_without_coherent_memory_is_refused(machine, run, card):
+    cards, remedy = {"DOUBLE_CARDS": f"{card} {card}"}, "HSA_FORCE_FINE_GRAIN_PCIE=1"
+    answer, reason, *_ = ask(machine | cards | {"DOUBLE_QUIRKS": "release-7.1"})
+    assert answer is None and remedy in reason
+    for creation, opening in run(faulty_rank, 2, "release-7.1", **cards):
+        assert "rank 1" in creation and remedy in creation and remedy in opening
+
+
+def without_uncached_memory(me, has_fine_grained):
+    double().double_fail(b"hipExtMallocWithFlags", 0, UNKNOWN_ERROR)
+    if has_fine_grained:
+        return one_call(me)
+    with pytest.raises(r4d.Error, match="hipExtMallocWithFlags failed"):
+        comm_fixture.connect(me)
+
+
+@pytest.mark.parametrize("quirks", ["", "xgmi"])
+def test_fine_grained_memory_stands_in_only_where_it_exists(run, quirks):
+    run(without_uncached_memory, 2, quirks == "xgmi", DOUBLE_QUIRKS=quirks)
 
 
 def adoption(me):
@@ -228,7 +281,6 @@ def faulty_rank(me, quirk):
     ("quirk", "words"),
     [
         ("wrong-sums", "gave a wrong"),
-        ("no-fine-grain", "fine-grained"),
         ("no-clock", "clock's rate"),
     ],
 )
@@ -264,11 +316,7 @@ def failing_calls(me):
         assert live_objects() == held, name
         assert double().double_pinned() <= 1
         assert_left_as_found(me)
-    # Without uncached memory, the fine-grained kind serves.
-    double().double_fail(b"hipExtMallocWithFlags", 0, 1)
-    fixture = comm_fixture.Fixture(me, 4 * KIB)
-    fixture.check(Case("allreduce", "i32", 100))
-    fixture.close()
+    one_call(me)
 
 
 def test_every_rank_hears_of_a_failed_call_and_nothing_leaks(run):
@@ -308,11 +356,12 @@ print(json.dumps([answer, reason, rows[-1], r4d.queries.survey()["hip"]]))
 @pytest.mark.parametrize(
     ("cards", "quirks", "words"),
     [
-        ("{} gfx906", "", "no code for gfx906"),
+        ("gfx906 gfx908", "", "no code for gfx906"),
+        ("gfx908", "", "no code for gfx908"),
+        ("gfx1030", "", "no code for gfx1030"),
         ("gfx1036", "", "no code for gfx1036"),
         (" ", "", "HIP error 100"),
         ("{}", "release-8", "needs HIP 6 or 7, not 8.0"),
-        ("{}", "no-fine-grain", "HSA_FORCE_FINE_GRAIN_PCIE"),
     ],
 )
 def test_select_says_why_a_machine_cannot_serve(machine, targets, cards, quirks, words):
@@ -327,6 +376,11 @@ def test_select_serves_every_target_beside_an_integrated_gpu(machine, targets):
     assert answer == TWO
     assert (last["name"], last["ok"]) == ("all_gather_lamport_multimem", False)
     assert "no AMD form" in last["reason"]
+
+
+@pytest.mark.parametrize("cards", ["{} gfx906", "gfx1030 {}"])
+def test_select_serves_a_card_beside_one_that_it_has_no_code_for(machine, targets, cards):
+    assert ask(machine | {"DOUBLE_CARDS": cards.format(targets[0])})[0] == TWO
 
 
 def test_the_hosts_runtime_is_used_and_decides_the_vendor(machine, tmp_path):

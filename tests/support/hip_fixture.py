@@ -1,10 +1,14 @@
 """Where the AMD tests find their tools. `.ci/install-amd` fetches them."""
 
+import ctypes
+import functools
 import os
 import shutil
+import struct
 
 import pytest
 
+import r4d
 from double_fixture import machine_flags
 from programs import ROOT, output
 
@@ -43,3 +47,24 @@ def build_double(home):
         *(ROOT / "tests/doubles/hip/double.cpp", "-o", home / "lib/libamdhip64.so.7"),
         *machine_flags(),
     )
+
+
+@functools.cache
+def double():
+    """The double, for a rank that runs on it."""
+    return ctypes.CDLL(os.environ["ROCM_PATH"] + "/lib/libamdhip64.so.7")
+
+
+def code_objects(folder):
+    """Writes each AMD code object of r4d.so to a file, and gives the paths."""
+    section = folder / "section"
+    output("objcopy", "-Obinary", "-j.r4d_hip", r4d.library_path(), section)
+    rest, paths = needs(section.read_bytes(), "an r4d.so with AMD code"), []
+    while (start := rest.find(b"\x7fELF")) >= 0:
+        # An ELF file ends with its table of sections.
+        table, entry_bytes, entries = struct.unpack_from("<Q10xHH", rest, start + 40)
+        end = start + table + entry_bytes * entries
+        paths.append(folder / f"{len(paths)}.hsaco")
+        paths[-1].write_bytes(rest[start:end])
+        rest = rest[end:]
+    return paths

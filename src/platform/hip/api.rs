@@ -1,4 +1,4 @@
-//! The part of HIP's C interface that r4d uses, under HIP's names. It is alike in ROCm 6 and 7.
+//! The part of HIP's C interface that r4d uses, under HIP's names. It is alike in HIP 6 and 7.
 //! `tests/doubles/test_hip_runtime.py` reads this file, and checks every line against HIP's headers.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 

@@ -19,7 +19,21 @@ pub struct Card {
     /// Compute units, or on Radeon cards pairs of them.
     pub multiprocessors: u32,
     pub clock_khz: u64,
-    has_fine_grained_memory: bool,
+    /// The flags for which `hipExtMallocWithFlags` gives coherent memory here, the best first.
+    pub coherent_kinds: &'static [u32],
+}
+
+/// Asked for a kind that a card lacks, the runtime silently gives ordinary memory, and afterwards
+/// still reports the flags that were asked for. So the kinds must be known beforehand.
+///
+/// Fine-grained memory exists on xGMI, and on PCIe only with `HSA_FORCE_FINE_GRAIN_PCIE=1`. It also
+/// stands in for uncached memory. That exists on every link, but on gfx120x only since HIP 7.2.
+fn coherent_kinds(target: &str, has_fine_grained: bool, hip: (i32, i32)) -> &'static [u32] {
+    match (has_fine_grained, !target.starts_with("gfx120") || hip >= (7, 2)) {
+        (true, _) => &[api::hipDeviceMallocUncached, api::hipDeviceMallocFinegrained],
+        (false, true) => &[api::hipDeviceMallocUncached],
+        (false, false) => &[],
+    }
 }
 
 fn text(bytes: &[u8]) -> String {
@@ -45,26 +59,26 @@ impl Card {
         }
         // Some cards have no UUID, and the partitions of one card share its place on the bus.
         let serial = crc32fast::hash(&about.uuid) as i32;
+        let target = String::from(text(&about.gcnArchName).split(':').next().unwrap_or_default());
         Ok(Self {
             ordinal,
+            coherent_kinds: coherent_kinds(&target, fine != 0, runtime::get()?.version()?),
             name: text(&about.name),
-            target: text(&about.gcnArchName).split(':').next().unwrap_or_default().into(),
+            target,
             uuid: bytemuck::cast([about.pciDomainID, about.pciBusID, about.pciDeviceID, serial]),
             is_integrated: about.integrated != 0,
             multiprocessors: about.multiProcessorCount as u32,
             clock_khz: khz.max(0) as u64,
-            has_fine_grained_memory: fine != 0,
         })
     }
 
     pub fn usable(&self) -> Result<()> {
         let ordinal = self.ordinal;
         code::runs_on(&self.target)?;
-        // Asked for such memory anyway, the runtime would silently give the ordinary kind.
         ensure!(
-            self.has_fine_grained_memory,
+            !self.coherent_kinds.is_empty(),
             Unsupported,
-            "device {ordinal} has no fine-grained memory; on PCIe, set HSA_FORCE_FINE_GRAIN_PCIE=1"
+            "device {ordinal} has no fine-grained memory; use HIP 7.2 or later, or set HSA_FORCE_FINE_GRAIN_PCIE=1"
         );
         ensure!(
             self.clock_khz > 0,

@@ -24,12 +24,16 @@ use crate::platform::stream::{Event, SideStream, Stream, StreamState};
 /// Keeps the ids of these devices apart from those of CUDA's contexts.
 const FIRST_ID: u64 = 1 << 63;
 
-/// Applications ask before they choose a device, so every visible one must be able to run our code. But
-/// beside real cards, no application chooses the small GPU that many processors have.
+/// Applications ask before they choose a device, and HIP cannot tell whether they have. So any card
+/// that can run our code will do. But beside real cards, no application chooses the small GPU that
+/// many processors have.
 pub fn usable() -> Result<()> {
     let cards = Card::all()?;
     let has_discrete = cards.iter().any(|card| !card.is_integrated);
-    cards.iter().filter(|card| !(has_discrete && card.is_integrated)).try_for_each(Card::usable)
+    let candidates = cards.iter().filter(|card| !(has_discrete && card.is_integrated));
+    let mut verdicts = candidates.map(Card::usable);
+    let first = verdicts.next().expect("`start` has found a card");
+    verdicts.find(Result::is_ok).unwrap_or(first)
 }
 
 fn no_descriptors() -> Error {
@@ -89,7 +93,7 @@ impl Device for Gpu {
     }
 
     fn allocate_local(&self, bytes: u64) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(Allocation::coherent(self.card.ordinal, bytes)?))
+        Ok(Box::new(Allocation::coherent(&self.card, bytes)?))
     }
 
     fn allocate_pinned(&self, bytes: u64) -> Result<Box<dyn Memory>> {
@@ -169,7 +173,7 @@ impl Device for Gpu {
 impl Sharing for Gpu {
     fn allocate(&self, bytes: u64) -> Result<(Box<dyn Memory>, IpcHandle)> {
         // The runtime packs smaller allocations together, and an IPC handle would expose the neighbours.
-        let held = Allocation::coherent(self.card.ordinal, bytes.next_multiple_of(2 << 20))?;
+        let held = Allocation::coherent(&self.card, bytes.next_multiple_of(2 << 20))?;
         // SAFETY: the range was just allocated.
         unsafe { self.side_stream()?.zero(held.address(), bytes) }?;
         let ipc_handle = memory::ipc_handle(self.card.ordinal, held.address())?;
@@ -193,7 +197,10 @@ impl Sharing for Gpu {
     }
 
     fn is_coherent(&self, address: u64) -> bool {
-        memory::is_coherent(address)
+        memory::allocation_kind(address).is_some_and(|(device, flags)| {
+            Self::find(Some(device.into()))
+                .is_ok_and(|gpu| gpu.card.coherent_kinds.contains(&flags))
+        })
     }
 
     fn export(&self, address: u64, bytes: u64) -> Option<Export> {

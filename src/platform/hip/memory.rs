@@ -9,12 +9,13 @@ use std::ptr;
 use bytemuck::Zeroable;
 
 use super::api::{self, hipDeviceMallocFinegrained, hipDeviceMallocUncached};
+use super::card::Card;
 use super::runtime::{call, enter};
 use crate::error::{Error, Result, error};
 use crate::platform::pointers::PointerInfo;
 use crate::platform::sharing::{IpcHandle, Memory};
 
-/// The best first.
+/// `Card::coherent_kinds` says which of these a card really gives.
 const COHERENT: [u32; 2] = [hipDeviceMallocUncached, hipDeviceMallocFinegrained];
 
 pub struct Allocation {
@@ -34,17 +35,21 @@ impl Allocation {
         Ok(Self { device, address: start as u64, release })
     }
 
-    pub fn coherent(device: i32, bytes: u64) -> Result<Self> {
+    /// On a card without such memory, which `Card::usable` refuses, this is ordinary memory.
+    pub fn coherent(card: &Card, bytes: u64) -> Result<Self> {
         let with = |flags| {
             Self::new(
-                device,
+                card.ordinal,
                 // SAFETY: the pointer is to a local.
                 |start| unsafe { call!(hipExtMallocWithFlags(start, bytes as usize, flags)) },
                 // SAFETY: it came from there.
                 |start| unsafe { call!(hipFree(start)) },
             )
         };
-        with(COHERENT[0]).or_else(|_| with(COHERENT[1]))
+        with(hipDeviceMallocUncached).or_else(|cause| {
+            let has_fine_grained = card.coherent_kinds.contains(&hipDeviceMallocFinegrained);
+            if has_fine_grained { with(hipDeviceMallocFinegrained) } else { Err(cause) }
+        })
     }
 
     pub fn pinned(device: i32, bytes: u64) -> Result<Self> {
@@ -115,15 +120,11 @@ fn attributes(address: u64) -> Result<api::hipPointerAttribute_t> {
     Ok(about)
 }
 
-impl api::hipPointerAttribute_t {
-    fn is_coherent(&self) -> bool {
-        self.r#type == api::hipMemoryTypeDevice && COHERENT.contains(&self.allocationFlags)
-    }
-}
-
-/// Whether this process allocated `address` as one of the coherent kinds of device memory.
-pub fn is_coherent(address: u64) -> bool {
-    attributes(address).is_ok_and(|about| about.is_coherent())
+/// The device and the flags with which this process allocated `address`, if that is device memory.
+pub fn allocation_kind(address: u64) -> Option<(i32, u32)> {
+    let about =
+        attributes(address).ok().filter(|about| about.r#type == api::hipMemoryTypeDevice)?;
+    Some((about.device, about.allocationFlags))
 }
 
 #[inline]
@@ -139,7 +140,7 @@ pub fn pointer_info(address: u64) -> Result<PointerInfo> {
     }
     // Peers map no other kind, so no other needs its number.
     let mut id = 0u64;
-    if about.is_coherent() {
+    if about.r#type == api::hipMemoryTypeDevice && COHERENT.contains(&about.allocationFlags) {
         let which = api::HIP_POINTER_ATTRIBUTE_BUFFER_ID;
         // SAFETY: the address is only looked up, and the runtime writes at most 8 bytes to the local.
         unsafe { call!(hipPointerGetAttribute((&raw mut id).cast(), which, address as _)) }?;

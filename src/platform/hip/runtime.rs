@@ -70,7 +70,7 @@ impl Runtime {
             // SAFETY: the address is not used here.
             let symbol = unsafe { library.get::<*const ()>(name.as_bytes()) };
             symbol.map(|address| *address).map_err(|_| {
-                error!(Unsupported, "{} lacks {name}; r4d needs ROCm 6 or 7", path.display())
+                error!(Unsupported, "{} lacks {name}; r4d needs HIP 6 or 7", path.display())
             })
         };
         // SAFETY: they are the runtime's, which stays loaded.

@@ -1,5 +1,7 @@
-// A double of the HIP runtime, built against HIP's own headers. It runs r4d's CPU kernels in place
-// of the code objects, and refuses what would go wrong on a card.
+// A double of the HIP runtime, built against HIP's own headers. It refuses what would go wrong on a
+// card. It runs r4d's CPU kernels in place of the code objects, unless DOUBLE_INTERPRETER names a
+// build of interpreter/.
+#include <dlfcn.h>
 #include <elf.h>
 #include <hip/hip_runtime_api.h>
 #include <hsa/hsa_ext_amd.h>
@@ -9,6 +11,7 @@
 #include <utility>
 
 #include "../machine.h"
+#include "interpreter/interpreter.h"
 
 struct ihipModule_t {
   int device;
@@ -16,12 +19,15 @@ struct ihipModule_t {
 };
 struct ihipModuleSymbol_t {
   int device;
-  const void* entry;
+  const void* image;
+  std::string name;
 };
 
 namespace {
 
 constexpr int kClockKhz = 25'000;
+// In `Allocation::flags`: whatever was asked for, this is ordinary memory.
+constexpr unsigned kIsOrdinary = 1u << 31;
 
 thread_local int current = 0;
 // As in ROCm 7, it stays until it is read.
@@ -33,6 +39,23 @@ thread_local hipError_t last_error = hipSuccess;
   if (const int code = machine.enter(__func__)) return last_error = hipError_t(code)
 
 bool is_card(int device) { return device >= 0 && device < int(cards().size()); }
+std::string target_of(int device) { return cards()[device].substr(0, cards()[device].find(':')); }
+bool is_of_family(int device, const char* family) {
+  return target_of(device).rfind(family, 0) == 0;
+}
+
+// On PCIe the runtime hides fine-grained memory, unless the user insists.
+bool has_fine_grained_memory() {
+  const char* forced = getenv("HSA_FORCE_FINE_GRAIN_PCIE");
+  return has_quirk("xgmi") || (forced && !strcmp(forced, "1"));
+}
+
+// For a kind that the card lacks, the runtime gives fine-grained memory, or else ordinary memory.
+bool gives_coherent_memory(unsigned flags) {
+  const bool has_uncached = !is_of_family(current, "gfx120") || !has_quirk("release-7.1");
+  return flags != hipDeviceMallocDefault &&
+         (has_fine_grained_memory() || (flags == hipDeviceMallocUncached && has_uncached));
+}
 
 std::shared_ptr<Stream> resolve(hipStream_t stream) { return machine.stream(stream, current); }
 Event& event_of(hipEvent_t event) { return *reinterpret_cast<Event*>(event); }
@@ -53,16 +76,75 @@ bool is_shareable(uint64_t address) {
   const Allocation* held = machine.holding(reinterpret_cast<void*>(address));
   if (!held) return false;
   if (held->origin == Origin::Pinned) return held->flags & hipHostMallocCoherent;
-  return held->flags != hipDeviceMallocDefault &&
+  return !(held->flags & kIsOrdinary) &&
          (held->device == current || machine.peers.count({current, held->device}));
 }
 
+bool is_imported(uint64_t address) {
+  LOCK();
+  return machine.holding(reinterpret_cast<void*>(address))->origin == Origin::Imported;
+}
+
+// The device that owns `address`, unless that is host memory.
+int owner_of(const void* address, int otherwise) {
+  LOCK();
+  const Allocation* held = machine.holding(address);
+  return held->origin == Origin::Pinned ? otherwise : held->device;
+}
+
+// The runtime moves a copy of another device's memory onto that device's null stream.
 hipError_t copy(void* to, const void* from, size_t bytes, bool to_device, hipStream_t stream) {
-  const auto queue = resolve(stream);
-  REQUIRE(queue && machine.spans(to_device ? to : from, bytes), hipErrorInvalidValue);
+  auto queue = resolve(stream);
+  const void* on_device = to_device ? to : from;
+  REQUIRE(queue && machine.spans(on_device, bytes), hipErrorInvalidValue);
+  if (const int owner = owner_of(on_device, queue->device); owner != queue->device) {
+    machine.enter("moved-copy");
+    queue->wait();
+    queue = machine.stream(nullptr, owner);
+  }
   queue->enqueue([=] { memcpy(to, from, bytes); });
   queue->wait();
   return hipSuccess;
+}
+
+// Streams that share a hardware queue run their kernels one at a time.
+Work in_hardware_queue(Work kernel) {
+  static std::mutex only_queue;
+  const char* queues = getenv("GPU_MAX_HW_QUEUES");
+  if (!queues || strcmp(queues, "1")) return kernel;
+  return [=] {
+    const std::lock_guard lock(only_queue);
+    kernel();
+  };
+}
+
+// The CPU runs blocks in order, and so needs all ranks to launch as many. A Radeon counts its
+// compute units in pairs.
+constexpr int kComputeUnits = 64;
+
+interpreter::Range range_of(uint64_t address) {
+  LOCK();
+  const Allocation* held = machine.holding(reinterpret_cast<void*>(address));
+  if (!held) return {};
+  const auto start = reinterpret_cast<uint64_t>(held->start);
+  return {start, start + held->bytes, !(held->flags & kIsOrdinary)};
+}
+
+struct Arguments {
+  r4d::Launch launch;
+  uint64_t ns_in_1024_ticks;
+};
+
+// It counts each launch under the kernel's name.
+Work interpreted(const char* library, hipFunction_t function, unsigned blocks, unsigned threads,
+                 const Arguments& arguments) {
+  static const auto run = reinterpret_cast<decltype(&interpreter::interpreter_run)>(
+      dlsym(dlopen(library, RTLD_NOW), "interpreter_run"));
+  machine.enter(function->name.c_str());
+  return [=, target = target_of(function->device)] {
+    run({function->image, target.c_str(), function->name.c_str(), blocks, threads, kComputeUnits,
+         kClockKhz, &arguments, sizeof arguments, range_of});
+  };
 }
 
 }  // namespace
@@ -75,7 +157,7 @@ hipError_t hipInit(unsigned flags) {
 }
 hipError_t hipRuntimeGetVersion(int* version) {
   ENTER();
-  *version = has_quirk("release-8") ? 80000000 : HIP_VERSION;
+  *version = has_quirk("release-8") ? 80000000 : has_quirk("release-7.1") ? 70100000 : 70200000;
   return hipSuccess;
 }
 const char* hipGetErrorString(hipError_t code) {
@@ -106,8 +188,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* about, int device) {
   strcpy(about->name, "Double");
   strcpy(about->gcnArchName, cards()[device].c_str());
   about->integrated = cards()[device] == "gfx1036";
-  // The CPU runs blocks in order, and so needs all ranks to launch as many.
-  about->multiProcessorCount = cards()[device].rfind("gfx9", 0) == 0 ? 64 : 32;
+  about->multiProcessorCount = kComputeUnits / (is_of_family(device, "gfx9") ? 1 : 2);
   about->pciBusID = 3 + device;
   return hipSuccess;
 }
@@ -116,7 +197,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t which, int dev
   REQUIRE(is_card(device), hipErrorInvalidDevice);
   const bool asks_clock = which == hipDeviceAttributeWallClockRate;
   REQUIRE(asks_clock || which == hipDeviceAttributeFineGrainSupport, hipErrorInvalidValue);
-  *value = asks_clock ? kClockKhz * !has_quirk("no-clock") : !has_quirk("no-fine-grain");
+  *value = asks_clock ? kClockKhz * !has_quirk("no-clock") : has_fine_grained_memory();
   return hipSuccess;
 }
 hipError_t hipDeviceSynchronize() {
@@ -146,12 +227,13 @@ hipError_t hipExtGetLinkTypeAndHopCount(int device, int peer, uint32_t* kind, ui
 }
 
 hipError_t hipMalloc(void** start, size_t bytes) {
-  return allocate(start, bytes, Origin::Device, hipDeviceMallocDefault);
+  return allocate(start, bytes, Origin::Device, kIsOrdinary);
 }
 hipError_t hipExtMallocWithFlags(void** start, size_t bytes, unsigned flags) {
   ENTER();
   REQUIRE(!has_quirk("full"), hipErrorOutOfMemory);
-  return allocate(start, bytes, Origin::Device, flags);
+  return allocate(start, bytes, Origin::Device,
+                  flags | (gives_coherent_memory(flags) ? 0 : kIsOrdinary));
 }
 hipError_t hipHostMalloc(void** start, size_t bytes, unsigned flags) {
   ENTER();
@@ -176,6 +258,7 @@ hipError_t hipIpcOpenMemHandle(void** start, hipIpcMemHandle_t handle, unsigned 
   memcpy(&from, &handle, sizeof from);
   REQUIRE(flags == hipIpcMemLazyEnablePeerAccess, hipErrorInvalidValue);
   REQUIRE(from.process != getpid(), hipErrorInvalidContext);
+  REQUIRE(from.device == current || !has_quirk("no-peers"), hipErrorInvalidDevicePointer);
   REQUIRE(*start = machine.import(from, current), hipErrorInvalidDevicePointer);
   return hipSuccess;
 }
@@ -189,7 +272,7 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t* about, const void* add
   if (!held) return hipSuccess;
   about->type = held->origin == Origin::Pinned ? hipMemoryTypeHost : hipMemoryTypeDevice;
   about->device = held->device;
-  about->allocationFlags = held->origin == Origin::Imported ? 0 : held->flags;
+  about->allocationFlags = held->origin == Origin::Imported ? 0 : held->flags & ~kIsOrdinary;
   return hipSuccess;
 }
 hipError_t hipPointerGetAttribute(void* value, hipPointer_attribute which, hipDeviceptr_t address) {
@@ -319,15 +402,14 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   const auto& header = *static_cast<const Elf64_Ehdr*>(image);
   REQUIRE(!memcmp(image, ELFMAG, SELFMAG) && header.e_machine == EM_AMDGPU, hipErrorInvalidImage);
   const std::string_view bytes(static_cast<const char*>(image), header.e_shoff);
-  const std::string card = cards()[current], target = "amdhsa--" + card.substr(0, card.find(':'));
-  REQUIRE(bytes.find(target) != bytes.npos, hipErrorNoBinaryForGpu);
+  REQUIRE(bytes.find("amdhsa--" + target_of(current)) != bytes.npos, hipErrorNoBinaryForGpu);
   *module = new ihipModule_t{current, bytes};
   return hipSuccess;
 }
 hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, const char* name) {
   ENTER();
   REQUIRE(module->image.find(name + std::string(".kd")) != module->image.npos, hipErrorNotFound);
-  *function = new ihipModuleSymbol_t{module->device, r4d_cpu_find(name)};
+  *function = new ihipModuleSymbol_t{module->device, module->image.data(), name};
   return hipSuccess;
 }
 
@@ -344,11 +426,16 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
   REQUIRE(blocks && threads && threads % 32 == 0 && threads <= r4d::MAX_THREADS,
           hipErrorInvalidConfiguration);
   const auto launch = *static_cast<const r4d::Launch*>(arguments[0]);
-  const double seconds_in_1024_ticks = *static_cast<const uint64_t*>(arguments[1]) * 1e-9;
-  REQUIRE(std::abs(seconds_in_1024_ticks * kClockKhz * 1000 - 1024) < 1, hipErrorInvalidValue);
+  const auto ns_in_1024_ticks = *static_cast<const uint64_t*>(arguments[1]);
+  REQUIRE(std::abs(ns_in_1024_ticks * 1e-6 * kClockKhz - 1024) < 1, hipErrorInvalidValue);
 
   for (const uint64_t address : machine.shared_addresses(launch))
     REQUIRE(is_shareable(address), hipErrorIllegalAddress);
-  queue->enqueue(machine.on_cpu(function->entry, launch));
+  // Such a link delivers reads, but not the write of a probe.
+  if (has_quirk("read-only-link") && !launch.world && is_imported(launch.output)) return hipSuccess;
+  const char* library = getenv("DOUBLE_INTERPRETER");
+  queue->enqueue(in_hardware_queue(
+      library ? interpreted(library, function, blocks, threads, {launch, ns_in_1024_ticks})
+              : machine.on_cpu(r4d_cpu_find(function->name.c_str()), launch)));
   return hipSuccess;
 }
