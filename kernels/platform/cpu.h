@@ -59,6 +59,8 @@ R4D_FN void store_local(T* to, T value) {
 
 R4D_FN u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 R4D_FN u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+R4D_FN u64 poll_flag(const u64* from) { return load_acquire(from); }
+R4D_FN void acquire_polled() {}
 R4D_FN u64 load_at_start(const u64* from) { return load_relaxed(from); }
 R4D_FN void store_relaxed(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
 R4D_FN void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }

@@ -74,6 +74,9 @@ R4D_FN u64 load_acquire(const u64* from) {
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
+// A wait for a flag repeats `poll_flag`, and ends with `acquire_polled`. One of the two acquires.
+R4D_FN u64 poll_flag(const u64* from) { return load_acquire(from); }
+R4D_FN void acquire_polled() {}
 R4D_FN void store_relaxed(u64* to, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }

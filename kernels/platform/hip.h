@@ -16,7 +16,7 @@
 #define R4D_ENTRY(symbol, ...)                                                              \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, r4d::MAX_THREADS))) void \
   symbol(r4d::Launch, r4d::u64) {                                                           \
-    __VA_ARGS__(*(const r4d::Launch*)__builtin_amdgcn_kernarg_segment_ptr());               \
+    __VA_ARGS__(*(const r4d::Launch*)&r4d::launch_argument<r4d::hoisted_bytes(#symbol)>()); \
   }
 
 namespace r4d {
@@ -26,12 +26,36 @@ R4D_FN To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+template <class T>
+using Constant = const __attribute__((address_space(4))) T;
+
+// The arguments lie in host memory on a Radeon, so no loop over packs should load them. The
+// compiler moves a load out of a loop only if it knows that the address is valid. A returned
+// reference tells it so, and a pointer does not.
+template <u32 kBytes>
+struct alignas(Launch) LaunchHead {
+  u8 bytes[kBytes];
+};
+template <u32 kBytes>
+R4D_FN Constant<LaunchHead<kBytes>>& launch_argument() {
+  return *(Constant<LaunchHead<kBytes>>*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+// Only some kernels have the registers for that. On gfx9 none has, and an instance for any rank
+// count has none for the tail. They would spill.
+template <u32 kLength>
+constexpr u32 hoisted_bytes([[maybe_unused]] const char (&symbol)[kLength]) {
+#if defined(__GFX9__)
+  return 1;
+#else
+  const bool is_for_any_world = __builtin_strcmp(symbol + kLength - sizeof "any", "any") == 0;
+  return is_for_any_world ? __builtin_offsetof(Launch, tail) : sizeof(Launch);
+#endif
+}
+
 // The runtime's own arguments follow ours, and unlike ours they can be found from any function.
 template <class T>
 R4D_FN T argument_at(int offset) {
-  using Constant = const __attribute__((address_space(4))) T;
-  using Byte = const __attribute__((address_space(4))) u8;
-  return *(Constant*)((Byte*)__builtin_amdgcn_implicitarg_ptr() + offset);
+  return *(Constant<T>*)((Constant<u8>*)__builtin_amdgcn_implicitarg_ptr() + offset);
 }
 constexpr int kClockArgument = -8, kBlocksArgument = 0, kThreadsArgument = 12;
 
@@ -125,6 +149,9 @@ R4D_FN u64 load_relaxed(const u64* from) {
 R4D_FN u64 load_acquire(const u64* from) {
   return __hip_atomic_load(global(from), __ATOMIC_ACQUIRE, kSystem);
 }
+// An acquire empties the caches under every wave nearby, so a wait does that once, at its end.
+R4D_FN u64 poll_flag(const u64* from) { return load_relaxed(from); }
+R4D_FN void acquire_polled() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 R4D_FN u64 load_at_start(const u64* from) { return load_relaxed(from); }
 R4D_FN void store_relaxed(u64* to, u64 value) {
   __hip_atomic_store(global(to), value, __ATOMIC_RELAXED, kSystem);
@@ -136,9 +163,18 @@ R4D_FN void fence() {
 }
 R4D_FN void fence_and_store(u64* to, u64 value) {
   fence();
+#if defined(__GFX11__) || defined(__GFX12__)
+  // A Radeon takes its peers' writes through its host data path (HDP), where the flag could
+  // overtake the payload. A read over the link returns only after those writes. See docs/amd.md.
+  load_relaxed(to);
+  drain();
+#endif
   store_relaxed(to, value);
 }
-R4D_FN void store_after_launches(u64* to, u64 value) { fence_and_store(to, value); }
+R4D_FN void store_after_launches(u64* to, u64 value) {
+  fence();
+  store_relaxed(to, value);
+}
 R4D_FN void store_after_loads(u64* to, u64 value) { store_relaxed(to, value); }
 R4D_FN u8 load_relaxed(const u8* from) {
   return __hip_atomic_load(global(from), __ATOMIC_RELAXED, kSystem);
@@ -147,16 +183,31 @@ R4D_FN void store_relaxed(u8* to, u8 value) {
   __hip_atomic_store(global(to), value, __ATOMIC_RELAXED, kSystem);
 }
 
-// There are no 16-byte atomics. A volatile access passes the same caches as one at system scope.
+// LLVM has no 16-byte atomics, and it waits for each volatile access before it starts the next. So
+// that a thread's polls and sends overlap, a poll is two atomic loads, and a store is assembly. The
+// compiler does not know of that store, so every release has a `drain`.
 R4D_FN Pack load_relaxed(const Pack* from) {
-  const Bits<16> bits = *global(reinterpret_cast<const volatile Bits<16>*>(from));
-  return bit_cast<Pack>(bits);
+  const u64* half = reinterpret_cast<const u64*>(from);
+  return bit_cast<Pack>(Halves{load_relaxed(half), load_relaxed(half + 1)});
 }
 R4D_FN void store_relaxed(Pack* to, Pack pack) {
-  *global(reinterpret_cast<volatile Bits<16>*>(to)) = bits_of(pack);
+  // On gfx9, the next two instructions must not overwrite the registers of so wide a store.
+  asm volatile(
+#if defined(__GFX12__)
+      "global_store_b128 %0, %1, off scope:SCOPE_SYS"
+#elif defined(__GFX11__)
+      "global_store_b128 %0, %1, off"
+#elif defined(__gfx90a__)
+      "global_store_dwordx4 %0, %1, off\n s_nop 1"
+#else
+      "global_store_dwordx4 %0, %1, off sc0 sc1\n s_nop 1"
+#endif
+      :
+      : "v"(global(to)), "v"(bits_of(pack))
+      : "memory");
 }
 
-// The acquire has emptied the caches, and plain loads, unlike volatile ones, can overlap.
+// The acquire has emptied the caches, so a plain load will do.
 R4D_FN Pack load_payload(const Pack* from) { return load_local(from); }
 R4D_FN void store_payload(Pack* to, Pack pack) { store_relaxed(to, pack); }
 R4D_FN Pack load_streaming(const Pack* from) { return load_payload(from); }

@@ -103,12 +103,13 @@ class Flags {
     round_.split_peers([&](u32 index) {
       ArrayAddresses theirs{};
       round_.wait_on(round_.peer_at_index(index), [&] {
-        // The acquire comes last, because it holds up the loads that follow it.
+        // `poll_flag` comes last, because an acquire holds up the loads that follow it.
         const bool has_header = round_.has_header_from(index);
         theirs.output = load_relaxed(&flag_from(index)->output);
-        theirs.input = load_acquire(&flag_from(index)->input);
+        theirs.input = poll_flag(&flag_from(index)->input);
         return has_header & (theirs.input != 0) & (theirs.output != 0);
       });
+      acquire_polled();
       table_.registered[round_.peer_at_index(index)] = {theirs.input - launch().input,
                                                         theirs.output - launch().output};
       lacks_input |= theirs.input == kUnregistered;
@@ -178,8 +179,9 @@ class Flags {
       const u64 early = reads_ && !after_writes ? round_.load_abort_flag() : 0;
       round_.wait_on(round_.peer_at_index(index), [&] {
         const bool has_header = barriers_ > 1 || round_.has_header_from(index);
-        return (load_acquire(&flag_from(index)->step) >= barriers_) & has_header;
+        return (poll_flag(&flag_from(index)->step) >= barriers_) & has_header;
       });
+      acquire_polled();
       round_.fail_if_set(reads_ && after_writes ? round_.load_abort_flag() : early);
     });
     const bool passed = !round_.block_failed();

@@ -31,7 +31,7 @@ _MODELS = {
     "gfx95": _CDNA3,
 }
 _BYTES = {"b128": 16, "dwordx4": 16, "b64": 8, "dwordx2": 8, "u8": 1, "b8": 1}
-_BYTES |= {"ubyte": 1, "byte": 1}
+_BYTES |= {"d16_u8": 1, "ubyte": 1, "byte": 1}
 
 
 def model_of(target):
@@ -48,6 +48,15 @@ class Kernel:
     settings: int
     """The register COMPUTE_PGM_RSRC1."""
     instructions: list[str]
+    addresses: list[int]
+
+    def loops(self):
+        """The instructions from the target of each backward branch to that branch."""
+        for last, line in enumerate(self.instructions):
+            branch = re.match(r"s_c?branch\w* (\d+)", line)
+            if branch and (words := int(branch[1])) >= 1 << 15:
+                first = self.addresses.index(self.addresses[last] + 4 * (words + 1 - (1 << 16)))
+                yield self.instructions[first : last + 1]
 
     @functools.cached_property
     def events(self):
@@ -79,20 +88,11 @@ class Kernel:
             yield "wait_stores"
 
 
-def split_objects(section):
-    """Each ELF file in a run of them. One ends with its table of sections."""
-    while (start := section.find(b"\x7fELF")) >= 0:
-        table, entry_bytes, entries = struct.unpack_from("<Q10xHH", section, start + 40)
-        end = start + table + entry_bytes * entries
-        yield section[start:end]
-        section = section[end:]
-
-
 def read_kernels(path):
     notes = output(llvm("llvm-readelf"), "--notes", "--dyn-syms", path)
     target = re.search(r"amdhsa.target: +amdgcn-amd-amdhsa--(\S+)", notes)[1]
     text = output(llvm("llvm-objdump"), "-d", "--no-show-raw-insn", path)
-    _, *parts = re.split(r"^\w+ <(.+)>:$", re.sub("//.*", "", text), flags=re.M)
+    _, *parts = re.split(r"^\w+ <(.+)>:$", text, flags=re.M)
     bodies = dict(zip(parts[::2], parts[1::2], strict=True))
     for entry in re.split(r"^  - (?=\.)", notes, flags=re.M)[1:]:
         facts = dict(re.findall(r"^    \.(\w+): +(\S+)", entry, re.M))
@@ -101,5 +101,6 @@ def read_kernels(path):
         [settings] = struct.unpack_from("<I", path.read_bytes(), descriptor + 48)
         listed = re.findall(r"offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(\w+)", entry)
         arguments = [(kind, int(offset), int(size)) for offset, size, kind in listed]
-        instructions = [line.strip() for line in bodies[facts["name"]].strip().splitlines()]
-        yield Kernel(facts["name"], target, facts, arguments, settings, instructions)
+        lines = re.findall(r"^\t(.*?) *// (\w+):", bodies[facts["name"]], re.M)
+        instructions, addresses = [line for line, _ in lines], [int(at, 16) for _, at in lines]
+        yield Kernel(facts["name"], target, facts, arguments, settings, instructions, addresses)

@@ -20,7 +20,8 @@ PROBE(poll_and_send_pack, store_relaxed(out, load_relaxed(in)))
 PROBE(poll_and_send_word, store_relaxed(word, load_relaxed(flag)))
 PROBE(poll_and_send_note, store_relaxed((u8*)word, load_relaxed((u8*)flag)))
 PROBE(release, store_payload(out, Pack{}), fence_and_store(flag, 1))
-PROBE(acquire, if (load_acquire(flag)) store_local(in, load_payload(out)))
+PROBE(acquire, const u64 step = poll_flag(flag); acquire_polled();
+      if (step) store_local(in, load_payload(out)))
 PROBE(multiply_add, store_local((float*)word, number(launch.bytes) * number(launch.stride) + 3))
 PROBE(multiply_narrow,
       store_local((u32*)word, narrow_fp16({number(launch.bytes) * number(launch.stride), 0})))

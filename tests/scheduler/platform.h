@@ -57,6 +57,8 @@ void store_relaxed(T* to, T value) {
   store_local(to, value);
 }
 inline u64 load_acquire(const u64* from) { return load_local(from); }
+inline u64 poll_flag(const u64* from) { return load_acquire(from); }
+inline void acquire_polled() {}
 inline u64 load_at_start(const u64* from) { return load_local(from); }
 inline Pack load_payload(const Pack* from) { return load_local(from); }
 inline void store_payload(Pack* to, Pack pack) { store_local(to, pack); }

@@ -45,10 +45,16 @@ const std::pair<const char*, const char*> kSpellings[] = {
 };
 
 const std::map<std::string, int> kNamedRegisters = {
-    {"vcc", kVcc},        {"vcc_lo", kVcc},
-    {"vcc_hi", kVcc + 1}, {"exec", kExec},
-    {"exec_lo", kExec},   {"exec_hi", kExec + 1},
-    {"null", kNull},      {"ttmp9", kTrapTemporaries + 9},
+    {"vcc", kVcc},
+    {"vcc_lo", kVcc},
+    {"vcc_hi", kVcc + 1},
+    {"exec", kExec},
+    {"exec_lo", kExec},
+    {"exec_hi", kExec + 1},
+    {"null", kNull},
+    {"ttmp9", kTrapTemporaries + 9},
+    {"flat_scratch_lo", kFlatScratchBase},
+    {"flat_scratch_hi", kFlatScratchBase + 1},
 };
 
 bool unwrap(std::string& word, const std::string& before, const std::string& after) {

@@ -18,7 +18,8 @@ using i32 = int32_t;
 using i64 = int64_t;
 
 // The numbers of the scalar registers that have names.
-constexpr int kVcc = 106, kTrapTemporaries = 108, kNull = 124, kExec = 126, kScc = 128;
+constexpr int kFlatScratchBase = 102, kVcc = 106, kTrapTemporaries = 108, kNull = 124, kExec = 126,
+              kScc = 128;
 constexpr int kScalarRegisters = 129;
 
 struct Operand {
