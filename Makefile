@@ -88,7 +88,7 @@ build/bench_kernels.so: benches/kernels.cu benches/baselines.h | library $(NEEDS
 build/bench_repeat.so: benches/repeat.c | library
 	$(CC) -O2 -Wall -shared -fPIC $< -o $@
 
-include packaging/install.mk benches/cpu.mk
+include packaging/install.mk benches/cpu.mk tests/doubles/hip/interpreter.mk
 
 lint: $(NEEDS_NVRTC) $(VENV)/lint
 	cargo fmt --all --check

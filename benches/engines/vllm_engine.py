@@ -83,7 +83,9 @@ def check(case: Case, model: str, tokens: int = 12) -> dict[str, Any]:
     with _engine(case, model, **options) as llm:
         for name, batch in zip(("alone", "batched"), BATCHES, strict=True):
             rows = _generate(llm, batch, tokens, logprobs=-1)
-            logits = [[[step[i].logprob for i in sorted(step)] for step in r.logprobs] for r in rows]
+            logits = [
+                [[step[i].logprob for i in sorted(step)] for step in r.logprobs] for r in rows
+            ]
             result[name] = {"tokens": [list(row.token_ids) for row in rows], "logits": logits}
 
         llm.collective_rpc("begin_kernel_count")

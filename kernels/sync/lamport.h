@@ -31,7 +31,7 @@ class Lamport {
   // How many senders a thread polls at once.
   static constexpr u32 kBatch = kWorld == kAnyWorld ? 4 : kWorld - !kMulticast;
 
-  R4D_FN explicit Lamport(Round<kWorld>& round) 
+  R4D_FN explicit Lamport(Round<kWorld>& round)
       : round_(round), multicast_(round.launch, kMulticast) {}
 
   // Sends `packs[k]` to the peer with index `first + k`, as pack `i` from this rank.

@@ -6,7 +6,9 @@ use super::query::Query;
 use super::self_test::SelfTest;
 use super::spec::{BareEntry, Kernel, KernelSpec, OpSpec};
 use super::{allreduce, barrier};
-use crate::abi::{Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, NormArguments, PACK_BYTES, r4d_rmsnorm};
+use crate::abi::{
+    Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, NormArguments, PACK_BYTES, r4d_rmsnorm,
+};
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
 use crate::launch::plan::{self, Protocol, Shots};

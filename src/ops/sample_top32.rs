@@ -76,7 +76,8 @@ pub fn check(
         "a shard of {shard_size} from vocab_offset {vocab_offset} goes past the limit of {MAX_TOKENS} tokens"
     );
     ensure!(
-        !call.temperatures.is_null() || (temperature as f32 > 0.0 && (temperature as f32).is_finite()),
+        !call.temperatures.is_null()
+            || (temperature as f32 > 0.0 && (temperature as f32).is_finite()),
         InvalidArgument,
         "temperature is {temperature}; it must be finite and above zero, and `sample` makes rows greedy"
     );
@@ -207,9 +208,11 @@ impl Arguments for Checked {
             ids: call.ids.wrapping_add(CANDIDATES * skipped),
             q: call.q.wrapping_add(CANDIDATES * skipped),
             error: call.error.wrapping_add(skipped),
-            temperatures: call
-                .temperatures
-                .wrapping_add(if call.temperatures.is_null() { 0 } else { skipped }),
+            temperatures: call.temperatures.wrapping_add(if call.temperatures.is_null() {
+                0
+            } else {
+                skipped
+            }),
             ..call
         };
         if let Some((markov, dtype)) = self.markov {

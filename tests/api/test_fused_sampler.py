@@ -224,7 +224,16 @@ def test_philox_gives_its_published_answers(root, tmp_path):
 
 def failures(me):
     logits, is_odd = np.random.default_rng(2).normal(0, 1, (2, 3000)), me.rank == 1
-    for fault in ("absent", "step", "temperature", "temperatures", "keys", "sample", "shard", "rows"):
+    for fault in (
+        "absent",
+        "step",
+        "temperature",
+        "temperatures",
+        "keys",
+        "sample",
+        "shard",
+        "rows",
+    ):
         fixture = Fixture(me, MIB, timeout=0.5 if fault == "absent" else 20)
         fixture.check(logits, "bf16")
         differs = {fault: is_odd}.get
@@ -237,7 +246,9 @@ def failures(me):
             mine,
             fixture.keys(2)[:rows] + differs("keys", 0),
             [not differs("sample")] * rows,
-            temperature=np.float32([2, 2]) if differs("temperatures") else 1 + differs("temperature", 0),
+            temperature=np.float32([2, 2])
+            if differs("temperatures")
+            else 1 + differs("temperature", 0),
             step=int(differs("step", 0)),
         )
         me.barrier()

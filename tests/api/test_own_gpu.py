@@ -31,7 +31,9 @@ def whole_grids(me):
     norm = Norm(200, 2048).load(me, Arena(me.device, 8 * MIB), 1)
     outputs = {"out": norm.out, "residual_out": norm.residual_out, "scale_out": norm.scale}
     form = {"unit_offset": True, "fp8": True, "stream": me.device.stream}
-    fixture.comm.allreduce_rmsnorm(norm.inp, norm.residual, norm.weight, norm.eps, **form, **outputs)
+    fixture.comm.allreduce_rmsnorm(
+        norm.inp, norm.residual, norm.weight, norm.eps, **form, **outputs
+    )
     digests = me.exchange(norm.verify())
     assert digests == digests[:1] * me.world
     fixture.close()

@@ -164,7 +164,8 @@ std::vector<uint64_t> Machine::shared_addresses(const r4d::Launch& launch) {
 
 Work Machine::on_cpu(const void* entry, const r4d::Launch& launch) {
   // The second kind of fault shows only in messages that are longer than the self-test's.
-  const bool is_faulty = has_quirk("wrong-sums") || (has_quirk("stale-lines") && launch.bytes >> 20);
+  const bool is_faulty =
+      has_quirk("wrong-sums") || (has_quirk("stale-lines") && launch.bytes >> 20);
   const bool errs = is_faulty && launch.world && launch.output;
   return [=] {
     r4d_cpu_run(entry, &launch);

@@ -16,7 +16,9 @@ GATHER = "all_gather_lamport_multimem"
 def set_up(me, exact):
     with connect(me, max_bytes=KIB, exact=exact) as comm:
         sizes = [16 << shift for shift in range(0, 24, 2)]
-        chosen = {comm.select(op, numel=n) for op in ("all_gather", "reduce_scatter") for n in sizes}
+        chosen = {
+            comm.select(op, numel=n) for op in ("all_gather", "reduce_scatter") for n in sizes
+        }
         reason = {v["name"]: v["reason"] for v in comm.explain("all_gather")}[GATHER]
         return comm.multimem, count("cuMulticastAddDevice"), GATHER in chosen, reason
 

@@ -114,7 +114,11 @@ def fences(me, adopts_host_memory):
 
 @pytest.mark.parametrize(
     ("quirks", "host", "expected"),
-    [("", False, 0), ("pcie", False, FENCES_ZERO_COPY), ("", True, FENCES_ZERO_COPY | FENCES_ROUNDS)],
+    [
+        ("", False, 0),
+        ("pcie", False, FENCES_ZERO_COPY),
+        ("", True, FENCES_ZERO_COPY | FENCES_ROUNDS),
+    ],
 )
 def test_the_transport_says_which_fences_it_needs(on_cuda_double, quirks, host, expected):
     assert on_cuda_double(fences, 2, host, threads=True, DOUBLE_QUIRKS=quirks) == [{expected}] * 2
@@ -154,7 +158,9 @@ def set_up_calls(me):
 
     before = counts()
     with connect(me, max_bytes=KIB):
-        return [name for name, n in counts().items() if name[:2] == "cu" and n > before.get(name, 0)]
+        return [
+            name for name, n in counts().items() if name[:2] == "cu" and n > before.get(name, 0)
+        ]
 
 
 def sabotage(me, names, blocks):
@@ -184,7 +190,14 @@ def sabotage(me, names, blocks):
 
 
 # r4d keeps what these give, so only a process's first creation calls them.
-KEPT = ["cuCtxGetDevice", "cuMemAlloc_v2", "cuModuleLoadData", "cuModuleGetFunction", "cuFuncGetAttribute", "cuMemHostAlloc"]
+KEPT = [
+    "cuCtxGetDevice",
+    "cuMemAlloc_v2",
+    "cuModuleLoadData",
+    "cuModuleGetFunction",
+    "cuFuncGetAttribute",
+    "cuMemHostAlloc",
+]
 
 
 def is_for_multicast(name):
@@ -235,7 +248,12 @@ def on_old_driver(me):
 
 @pytest.mark.parametrize(
     ("version", "cards", "multimem"),
-    [(12000, "90 90", False), (12020, "90 90", True), (12040, "80 89", False), (12080, "120 100", True)],
+    [
+        (12000, "90 90", False),
+        (12020, "90 90", True),
+        (12040, "80 89", False),
+        (12080, "120 100", True),
+    ],
 )
 def test_a_build_by_cuda_12_serves_every_12_driver(on_cuda_double, version, cards, multimem):
     built = r4d.queries.survey()["cuda"]
@@ -284,7 +302,11 @@ def test_without_nvml_the_guess_is_logged(cuda_driver):
 
 @pytest.mark.parametrize(
     ("quirk", "words"),
-    [("no-peers", "no peer access"), ("wrong-sums", "gave a wrong"), ("stale-lines", "WRONG result")],
+    [
+        ("no-peers", "no peer access"),
+        ("wrong-sums", "gave a wrong"),
+        ("stale-lines", "WRONG result"),
+    ],
 )
 def test_doctor_leads_with_a_fault_and_then_lists_no_kernels(cuda_driver, quirk, words):
     command = sys.executable, "-m", "r4d", "doctor", "--stress", "1s"

@@ -4,9 +4,9 @@ import importlib.util
 
 import numpy as np
 import pytest
-
 from benches.engines.case import Case
 from benches.engines.model import SMALL_LAYERS
+
 from decoding import collectives, exact_logits, model, results, size  # noqa: F401
 
 pytestmark = [

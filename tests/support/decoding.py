@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from benches.engines.model import PROMPTS, write_small
 
 import r4d
-from benches.engines.model import PROMPTS, write_small
 
 _COLLECTIVE = re.compile("nccl|cross_device|all_?reduce|all_?gather|reduce_?scatter", re.IGNORECASE)
 

@@ -51,7 +51,8 @@ R4D_FN void give_no_token(const r4d_sampling& call, u32 row, bool has_failed) {
   });
 }
 
-R4D_FN void draw(const r4d_sampling& call, u32 row, const Keys& best, u32 winner, float temperature) {
+R4D_FN void draw(const r4d_sampling& call, u32 row, const Keys& best, u32 winner,
+                 float temperature) {
   const float top = logit_in(best.fold([](u64 a, u64 b) { return most(a, b); }));
   constexpr u32 kInfinity = 0x7f800000;
   const bool can_draw = winner == kGreedy || bit_cast<u32>(temperature) - 1 < kInfinity - 1;

@@ -65,7 +65,9 @@ class _Stress:
         source, shard = source + 2 * first, length // world
         self.calls[kernel] += 1
         if op == "reduce_scatter":
-            comm.reduce_scatter(self.array(source, shard * world), self.array(out, shard), **options)
+            comm.reduce_scatter(
+                self.array(source, shard * world), self.array(out, shard), **options
+            )
             return _window(self.sums, first + rank * shard, shard)
         if op == "all_gather":
             comm.all_gather(self.array(source, shard), self.array(out, shard * world), **options)
@@ -114,7 +116,9 @@ class _Stress:
         places = [first_output + 2 * length * k for k in range(_CALLS_IN_A_BURST + 1)]
         device.write(first_output, b"\xff" * (2 * length * len(places)))
         # Most windows begin on a 16-byte boundary, as arrays usually do.
-        firsts = [self.random.randrange(_PERIOD // 8) * 8 + (k == 1) for k in range(len(places) - 1)]
+        firsts = [
+            self.random.randrange(_PERIOD // 8) * 8 + (k == 1) for k in range(len(places) - 1)
+        ]
         expected = [
             self.call(op, kernel, memory, first, out, length)
             for first, out in zip(firsts, places, strict=False)

@@ -212,12 +212,23 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* which, void
   for (unsigned k = 0; k < count; ++k) {
     const auto put = [&](auto value) { memcpy(into[k], &value, sizeof value); };
     switch (which[k]) {
-      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: put(held->start ? unsigned(type) : 0u); break;
-      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: put(held->device); break;
-      case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: put(held->start); break;
-      case CU_POINTER_ATTRIBUTE_RANGE_SIZE: put(held->bytes); break;
-      case CU_POINTER_ATTRIBUTE_BUFFER_ID: put(uint64_t{held->id}); break;
-      default: return CUDA_ERROR_INVALID_VALUE;
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        put(held->start ? unsigned(type) : 0u);
+        break;
+      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        put(held->device);
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        put(held->start);
+        break;
+      case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        put(held->bytes);
+        break;
+      case CU_POINTER_ATTRIBUTE_BUFFER_ID:
+        put(uint64_t{held->id});
+        break;
+      default:
+        return CUDA_ERROR_INVALID_VALUE;
     }
   }
   return CUDA_SUCCESS;
