@@ -9,9 +9,8 @@ use std::time::Duration;
 use super::handle::Handle;
 use super::{PROBE_BYTES, probe_offset, wording};
 use crate::error::{Error, Result, ensure};
-use crate::launch::{Program, Status, Words};
+use crate::launch::{LINK_REMEDY, Program, Status, Words};
 use crate::platform::Device;
-use crate::transport::LINK_REMEDY;
 
 /// # Safety
 /// `address` is the start of a new allocation of this device, which `handle` describes.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::health::Health;
 use super::order::Order;
+use super::probe::probe;
 use super::{Communicator, Config, Layout};
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap::introduction::{self, Exchange};
@@ -203,7 +204,7 @@ fn connect(
     };
     let words = Words { program, side };
     // SAFETY: the layout keeps that place in every workspace for the probe.
-    unsafe { transport.probe(&words, &health.status, &workspace, Layout::PROBE) }?;
+    unsafe { probe(&mut transport, &words, &health.status, &workspace, Layout::PROBE) }?;
 
     let multicast = multicast_unit.and_then(|unit| match adopted {
         Some(adopted) => Ok((adopted.multicast, None)),

@@ -1,13 +1,13 @@
 //! What lies where in a rank's workspace. It is the same on all ranks, as multicast needs.
 //! `docs/architecture.md` has a picture.
 
+use super::probe::PROBE_BYTES;
 use crate::abi::{NORM_ROW_PACKS, PACK_BYTES};
 use crate::bootstrap::MAILBOX_BYTES;
 use crate::launch::plan::useful_scratch_bytes;
 use crate::launch::{Inbox, control_bytes};
 use crate::ops::self_test::SELF_TEST_BYTES;
 use crate::platform::Platform;
-use crate::transport::PROBE_BYTES;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {

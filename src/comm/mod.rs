@@ -8,6 +8,7 @@ mod create;
 mod health;
 mod layout;
 mod order;
+mod probe;
 mod regions;
 mod routing;
 mod self_test;

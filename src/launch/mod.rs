@@ -22,4 +22,4 @@ pub use instances::Program;
 pub use launcher::{Arguments, Extent, NOTHING_REGISTERED};
 pub use signature::{MAX_MESSAGE_BYTES, digest};
 pub use status::Status;
-pub use words::Words;
+pub use words::{LINK_REMEDY, Words};

@@ -11,6 +11,9 @@ use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::{Grid, SideStream};
 
+/// For an access that did not arrive.
+pub const LINK_REMEDY: &str = "on PCIe, check the IOMMU and ACS";
+
 /// Each method returns once its kernel has ended.
 ///
 /// # Safety

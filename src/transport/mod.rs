@@ -3,11 +3,9 @@
 mod abilities;
 mod multicast;
 mod p2p;
-mod probe;
 pub mod release;
 mod topology;
 
 pub use abilities::Abilities;
 pub use p2p::{Allocation, Region, Transport};
-pub use probe::{LINK_REMEDY, PROBE_BYTES};
 pub use topology::{check_mapped, most_on_one_gpu};

@@ -96,7 +96,8 @@ def scripted_timing(me):
 
 
 def test_a_time_is_the_median_of_the_slowest_ranks_samples():
-    assert run_ranks(scripted_timing, 2, on_gpu=False) == [((4, [0, 1]), [0, 1] * REPLAYS)] * 2
+    timing = 4, [0, 1], [2, 3, 4, 5, 9]
+    assert run_ranks(scripted_timing, 2, on_gpu=False) == [(timing, [0, 1] * REPLAYS)] * 2
 
 
 def test_a_rival_is_compared_at_each_size(lines):

@@ -23,6 +23,10 @@ CASES = {case: {"R4D_TIMEOUT_MS": "120000"} for case in (*ON_R4D, *STOCK.values(
 CASES[STOPPED] = {"R4D_TIMEOUT_MS": "25000", "STOP_A_RANK": "1"}
 
 
+def count(kernels, prefix):
+    return sum(n for name, n in kernels.items() if name.startswith(prefix))
+
+
 @pytest.mark.parametrize("case", [*ON_R4D, INVARIANT], ids=str)
 def test_every_collective_of_a_step_is_a_kernel_of_r4d(results, case):
     steps = len(results(case)["alone"]["tokens"][0])
@@ -30,13 +34,10 @@ def test_every_collective_of_a_step_is_a_kernel_of_r4d(results, case):
         ours, others = collectives(kernels)
         assert not others
 
-        def count(prefix):
-            return sum(n for name, n in ours.items() if name.startswith(prefix))
-
         # The embedding and each half of a layer end in an all-reduce, and a norm follows each.
         sums = steps * (1 + 2 * SMALL_LAYERS)
-        assert (count("allreduce"), count("all_gather")) == (sums, steps), ours
-        assert count("allreduce_rmsnorm") == (sums if case.compiled else 0), ours
+        assert (count(ours, "allreduce"), count(ours, "all_gather")) == (sums, steps), ours
+        assert count(ours, "allreduce_rmsnorm") == (sums if case.compiled else 0), ours
 
 
 @pytest.mark.parametrize("case", STOCK.values(), ids=str)

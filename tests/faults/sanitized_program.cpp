@@ -192,7 +192,8 @@ void sample(Rank& me, size_t width, bool is_biased) {
                           tokens.data(),
                           reinterpret_cast<int32_t*>(ids.data()),
                           reinterpret_cast<float*>(q.data()),
-                          errors.data()};
+                          errors.data(),
+                          nullptr};
   OK(r4d_comm_sample_top32(me.comm, &call, nullptr));
   CHECK(errors == std::vector<int32_t>({0, 0, is_biased}));
   check_alike(me, ids), check_alike(me, q);

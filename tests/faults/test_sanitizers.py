@@ -63,7 +63,9 @@ def build(request, rust, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     # Forced inlining would only make the compile many times longer.
     flags = [*SANITIZERS[request.param], "-Dalways_inline="]
-    kernels = build_kernels(folder / "kernels.so", SPECS, *flags, others=["platform/cpu.cpp"])
+    kernels = build_kernels(
+        folder / "kernels.so", [*SPECS, "copy_word"], *flags, others=["platform/cpu.cpp"]
+    )
     exports = re.findall(r"\b(r4d_\w+)\(", (ROOT / "include/r4d.h").read_text())
     wanted = ["-Wl,--no-as-needed", *(f"-Wl,-u,{name}" for name in exports)]
     output("cc", "-shared", "-Wl,-S", *wanted, kernels, rust, "-lm", "-o", folder / "r4d.so")

@@ -18,7 +18,7 @@ BUGS = {
         ["allreduce_lamport"],
         "sync/lamport.h",
         {
-            "store_relaxed(receive_buffer(index) + i, Pack{});": """
+            "clear(index, i);": """
                 const int packs = round_.launch.lamport_bytes * 9 / 8 / 16;
                 store_relaxed(receive_buffer(index) + i, Pack{});
                 const int other_copy = round_.parity() ? -packs : packs;
@@ -49,7 +49,7 @@ BUGS = {
     "a flag has no fence before it": (
         ["all_gather_direct"],
         "sync/flag.h",
-        {"after_writes ? fence_and_store": "false ? fence_and_store"},
+        {"after_writes || fences_zero_copy() ? fence_and_store": "false ? fence_and_store"},
     ),
     "a tile is discarded while a thread still reads it": (
         ["reduce_scatter_direct"],

@@ -13,8 +13,6 @@ use once_cell::sync::Lazy;
 use crate::error::{Error, Result, ensure, error};
 use crate::platform::kind::NO_GPU;
 
-const LIBRARY: &str = "libcuda.so.1";
-
 /// A `CUresult`, known to us or not.
 pub type Code = c_int;
 
@@ -76,10 +74,12 @@ impl Declared for unsafe fn() -> CUresult {
 pub fn resolve(name: &str) -> Result<usize> {
     // A toolkit's stub is called `libcuda.so`, and may be on the loader's path.
     // SAFETY: loading NVIDIA's driver runs only its own initialisers.
-    static DRIVER: Lazy<Option<Library>> = Lazy::new(|| unsafe { Library::new(LIBRARY) }.ok());
+    static DRIVER: Lazy<Option<Library>> =
+        Lazy::new(|| unsafe { Library::new("libcuda.so.1") }.ok());
     let driver = DRIVER.as_ref();
-    let driver = driver
-        .ok_or_else(|| error!(Unsupported, "there is no NVIDIA driver: {LIBRARY} does not load"))?;
+    let driver = driver.ok_or_else(|| {
+        error!(Unsupported, "there is no NVIDIA driver: libcuda.so.1 does not load")
+    })?;
     // SAFETY: the address is not used here.
     let symbol = unsafe { driver.get::<*const ()>(name.as_bytes()) };
     symbol
