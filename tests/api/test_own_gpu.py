@@ -66,7 +66,8 @@ def in_host_memory(me):
     size = r4d.workspace_bytes(me.world, max_bytes=MIB)
     mine = cuda_make("cuMemHostAlloc", size, PORTABLE_AND_MAPPED)
     me.device.write(mine, bytes(size))
-    comm = r4d.Communicator(me.rank, me.world, buffers=me.exchange(mine), max_bytes=MIB)
+    buffers = me.exchange(mine)
+    comm = r4d.Communicator(me.rank, me.world, buffers=buffers, max_bytes=MIB, exact=False)
     fixture = comm_fixture.Fixture(me, MIB, comm)
     for op in KERNELS:
         for kernel in (case := Case(op, "bf16", 50_000)).kernels():
