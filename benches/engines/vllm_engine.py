@@ -16,7 +16,7 @@ BATCHES = 1, len(PROMPTS)
 
 
 @contextlib.contextmanager
-def _engine(case: Case, model: str, alone: bool = False, **options: Any) -> Iterator[Any]:
+def _engine(case: Case, model: str, options: dict[str, Any], alone: bool = False) -> Iterator[Any]:
     os.environ.update(
         VLLM_BATCH_INVARIANT=str(int(case.invariant)),
         # With the scheduler in this process, all prompts of a call join the same batch.
@@ -80,7 +80,7 @@ def check(case: Case, model: str, tokens: int = 12) -> dict[str, Any]:
     """All that tests/engines asserts on."""
     options = {"max_logprobs": -1, "logprobs_mode": "raw_logits", "kv_cache_memory_bytes": 1 << 26}
     result: dict[str, Any] = {}
-    with _engine(case, model, **options) as llm:
+    with _engine(case, model, options) as llm:
         for name, batch in zip(("alone", "batched"), BATCHES, strict=True):
             rows = _generate(llm, batch, tokens, logprobs=-1)
             logits = [
@@ -118,7 +118,7 @@ def time_steps(case: Case, model: str, samples: int = 3) -> dict[str, dict[int, 
         return float(max(llm.collective_rpc("time_decode_graph", args=(batch, 16))))
 
     options = {"load_format": "dummy", "kv_cache_memory_bytes": (1 << 29) // case.ranks}
-    with _engine(case, model, alone=True, **options) as llm:
+    with _engine(case, model, options, alone=True) as llm:
         return {
             measure.__name__: {
                 batch: statistics.median(measure(batch) for _ in range(samples))

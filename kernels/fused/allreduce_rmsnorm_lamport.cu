@@ -39,8 +39,9 @@ template <u32 kWorld, class Type>
 R4D_FN void allreduce_rmsnorm_lamport(const Launch& launch) {
   R4D_SHARED Pack sums[NORM_ROW_PACKS];
   const r4d_rmsnorm& call = launch.tail.norm.call;
-  // The instances for any rank count have no registers to spare either way.
-  if (kWorld == kAnyWorld || R4D_RARELY(u64(call.scale) | call.group_size | call.fp32_weight))
+  // With more ranks, a kernel that holds both bodies spills registers, and loses more than it
+  // gains.
+  if (kWorld != 2 || R4D_RARELY(u64(call.scale) | call.group_size | call.fp32_weight))
     return sum_and_normalise<kWorld, Type, true>(launch, sums);
   sum_and_normalise<kWorld, Type, false>(launch, sums);
 }

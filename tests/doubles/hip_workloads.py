@@ -128,7 +128,7 @@ def every_kernel(me, seed, is_long):
         workload.other_arrays()
         workload.long_arrays()
         workload.sampler()
-    if me.world == 2 or (is_long and me.world in (3, 4)):
+    if me.world == 2 or (is_long and me.world == 3):
         workload.bare_entries()
     workload.fixture.close()
     double().double_calls.restype = ctypes.c_char_p

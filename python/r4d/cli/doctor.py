@@ -35,7 +35,7 @@ _VARIABLES = (
     "GPU_MAX",
 )
 _AMD_NOTICE = (
-    "the AMD kernels are compiled and inspected, but have never run on a card; "
+    "the AMD kernels have run in an interpreter, but have never run on a card; "
     "to qualify yours, run `make qualify-amd` in r4d's source tree"
 )
 

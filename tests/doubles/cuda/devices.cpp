@@ -50,8 +50,8 @@ CUresult cuDriverGetVersion(int* version) {
   *version = driver_version();
   return CUDA_SUCCESS;
 }
-CUresult cuGetErrorString(CUresult, const char** text) {
-  *text = "the double refuses";
+CUresult cuGetErrorString(CUresult code, const char** text) {
+  *text = code == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "the double refuses";
   return CUDA_SUCCESS;
 }
 
