@@ -58,9 +58,9 @@ qualify-amd: library $(VENV)/test
 	$(VENV)/bin/pytest -m 'gpu and not nvidia' $(PYTEST_FLAGS)
 
 # vLLM from PyPI decodes on r4d, with 4 GPUs or with all ranks on one. Then its step is timed.
-qualify-vllm: nvidia-gpu .tools/vllm/installed
+qualify-vllm: nvidia-gpu library .tools/vllm/installed
 	.tools/vllm/bin/pip install --quiet --force-reinstall --no-deps .
-	.tools/vllm/bin/pytest -rP -o pythonpath='. tests/support' tests/engines/test_vllm.py
+	.tools/vllm/bin/pytest -rP tests/engines/test_vllm.py
 	$$([ $$(nvidia-smi -L | wc -l) = 1 ] && echo benches/with-mps) .tools/vllm/bin/python -m benches.engines
 
 bench: nvidia-gpu prebuilt $(NCCL) $(NEEDS_TORCH) $(VENV)/plot

@@ -93,6 +93,18 @@ def test_both_apis_plan_for_a_whole_gpu_unless_the_ranks_share_one(on_cuda_doubl
     assert set(on_cuda_double(grids, 3, R4D_MAX_BLOCKS=" 5")) == {(5, 5)}
 
 
+def bad_cap(me, typed):
+    if me.rank == 1:
+        os.environ["R4D_MAX_BLOCKS"] = typed
+    with pytest.raises(r4d.InvalidArgument, match=r"rank 1 .*R4D_MAX_BLOCKS is .*from 1 up"):
+        connect(me)
+
+
+@pytest.mark.parametrize("typed", ["0", "-4", "many"])
+def test_a_bad_cap_on_the_blocks_is_an_error_on_all_ranks(on_cuda_double, typed):
+    on_cuda_double(bad_cap, 2, typed)
+
+
 def fences(me, adopts_host_memory):
     comm = None
     if adopts_host_memory:
