@@ -13,7 +13,7 @@ abi-baseline: library
 
 prebuilt: build/vllm_host
 
-build/vllm_host: $(wildcard ffi-examples/vllm_host/*) include/r4d.h include/r4d_vllm.hpp | library
+build/vllm_host: $(wildcard ffi-examples/vllm_host/*) include/r4d.h include/r4d_vllm.hpp | library $(NEEDS_NVCC)
 	"$(NVCC)" -O2 -std=c++17 -Iinclude -arch=sm_80 -L"$(dir $(NVCC))../lib" \
 		-x cu ffi-examples/vllm_host/main.cpp -o $@ \
 		-ldl -Lbuild -Xlinker -l:r4d.so -Xlinker -rpath='$$ORIGIN'
