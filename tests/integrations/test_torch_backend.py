@@ -17,6 +17,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 
 from r4d.testing.torch_group import join  # noqa: E402
 from r4d.torch import Collectives, counts  # noqa: E402
+from r4d.torch.machines import Settings  # noqa: E402
+from r4d.torch.router import Router  # noqa: E402
 from torch_fixture import exact_sum, gather, random_inputs, same_bits  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -228,3 +230,16 @@ def test_transformers_decodes_a_real_model_as_the_unsplit_one_does(root):
     calls = ast.literal_eval(re.findall(r"calls: (.*)", printed)[0])
     # Each of the 30 layers has two sums in each of the 8 steps.
     assert calls["r4d"] >= 480 and calls["fallback"] < 48
+
+
+def two_routers(me, folder):
+    device = join(me, folder)
+    for shared in Settings(), Settings(exact=" True", deterministic="0", compress=" WHT6 "):
+        for router in [Router(dist.group.WORLD, device, shared) for _ in range(2)]:
+            router.start()
+            assert router.communicator is not None
+            router.close()
+
+
+def test_two_routers_can_share_their_settings_as_a_groups_gpu_and_cpu_do(cpu, tmp_path):
+    cpu.run(two_routers, 2, tmp_path)

@@ -122,7 +122,7 @@ class Group(Router):
             return False
         question = "allreduce", x.numel(), NAMES.index(name), _abi.REDUCE_SUM
         handle, codec = self.communicator._handle, _abi.COMPRESS_WHT6
-        return self.settings.compress and _comm_calls.is_served(handle, *question, compress=codec)
+        return _comm_calls.is_served(handle, *question, compress=codec)
 
     def _report(self, reason: str) -> None:
         if self.rank != 0:
@@ -139,7 +139,7 @@ class Group(Router):
             self.communicator.link,
             ", deterministic"
             if self.settings.deterministic
-            else ", long sums compressed" * self.settings.compress,
+            else ", long sums compressed" * bool(self.settings.compress),
         )
 
 

@@ -14,7 +14,10 @@ from ..errors import Error, InvalidArgument, Mismatch, Unsupported
 
 @dataclass
 class Settings:
-    """As the application gave them, until `connect` turns the three switches into booleans."""
+    """As the application gave them, until `connect` gives the three switches their plain values.
+
+    Several routers may share one, so each plain value must itself be a valid setting.
+    """
 
     exact: Any = True
     max_bytes: Any = None
@@ -55,14 +58,14 @@ def connect(group: Any, device: torch.device | InvalidArgument, settings: Settin
     try:
         settings.exact = _settings.switch("exact", settings.exact)
         settings.deterministic = _settings.switch("deterministic", settings.deterministic)
-        settings.compress = bool(_settings.codec("R4D_COMPRESS", settings.compress))
+        settings.compress = "wht6" if _settings.codec("R4D_COMPRESS", settings.compress) else None
         _settings.byte_count("max_bytes", settings.max_bytes)
         _settings.milliseconds(settings.timeout)
         if settings.deterministic and not settings.exact:
             raise InvalidArgument("deterministic=True needs exact=True")
     except InvalidArgument as error:
         refusal = error
-    switches = settings.exact is True, settings.deterministic is True, settings.compress is True
+    switches = settings.exact is True, settings.deterministic is True, settings.compress == "wht6"
     ids, names, exacts, deterministics, compressions, refusals = zip(
         *gather((queries.machine_id(), secrets.token_hex(), *switches, refusal)), strict=True
     )
