@@ -79,6 +79,8 @@ def check_collectives(me, device, all_reduce, all_gather, reduce_scatter, broadc
 
 
 def pytorch(me, folder):
+    # Before PyTorch, whose own NCCL may be too old to let ranks share a GPU.
+    ctypes.CDLL("libnccl.so.2")
     import torch.distributed as dist
 
     from r4d.testing.torch_group import join
