@@ -15,7 +15,7 @@ use crate::error::{Attempt, Error, ErrorKind, Result, ensure, error};
 use crate::identity::this_build;
 use crate::interrupt::POLL_INTERVAL;
 
-/// How long a peer waits for the root's answer, and the root for ranks that should receive_from_root of a failure.
+/// How long a peer waits for the root's answer, and the root for ranks that should hear of a failure.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The first two variants stay as they are in every release, so that any two releases can tell that
@@ -90,7 +90,7 @@ impl Sockets {
             {
                 return Ok(Self::Root(accept_peers(&listener, world, wait)?));
             }
-            // A second rank 0 comes here too, so that all receive_from_root of it.
+            // A second rank 0 comes here too, so that all hear of it.
             if let Some(root) = Socket::connect(&address)? {
                 break root;
             }
