@@ -96,6 +96,10 @@ class Communicator(Contender):
         self.comm.check()
 
     def notes(self, case: Case) -> dict[str, object]:
+        if case.op == "norm":
+            shape = {"dtype": case.dtype, "rows": case.size, "cols": kernels.NORM_COLS}
+            chosen = self.comm.select("allreduce_rmsnorm", **shape)
+            return {"link": self.comm.link, "select": chosen}
         if self.kernel or case.op not in COLLECTIVE_OPS:
             return {"link": self.comm.link}
         numel = len(self.views(case)[0])

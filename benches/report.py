@@ -66,7 +66,7 @@ def _selections(results: Results, dtype: str) -> str:
         line = series(results, ranks, op, dtype).get("r4d", {}).values()
         runs = itertools.groupby((r for r in line if "select" in r), lambda r: r["select"])
         spans = [
-            f"{(name or 'declined').removeprefix(op + '_')} to {size_name([*run][-1]['size'])}"
+            f"{(name or 'declined').removeprefix(op + '_')} to {size_name([*run][-1]['size'], op)}"
             for name, run in runs
         ]
         if spans and op != "chain":
@@ -86,9 +86,10 @@ def _failures(records: Sequence[Record]) -> str:
 
 def _aim(target: Target) -> list[str]:
     least, most = target.sizes
-    sizes = f"{size_name(least) if least else 'up'} to {size_name(most)}"
+    sizes = f"{size_name(least) if least else 'up'} to {size_name(most, target.op)}"
     rivals = ", ".join(target.rivals)
     aim = f"within {target.ratio}x the floor" if target.is_limit else f"{target.ratio}x {rivals}"
+    aim += ", or declined" * target.may_decline
     aim += " at every rank count" * target.holds_at_many_ranks
     return [
         f"{target.op}, {sizes}" + ", through host memory" * target.through_host,
@@ -102,7 +103,7 @@ def _score(score: Score | None) -> str:
         return score.word if score else ""
     value, case, rival = score.worst
     word = "met" if score.word == "met" else f"**{score.word}**"
-    return f"{word}: {value:.2f} ({size_name(case.size)} {case.dtype}, {rival})"
+    return f"{word}: {value:.2f} ({size_name(case.size, case.op)} {case.dtype}, {rival})"
 
 
 def _targets(results: Results) -> str:

@@ -24,6 +24,8 @@ class Target:
     through_host: bool = False
     """Whether it is for the host transport, beside NCCL's SHM transport, or for any other."""
     holds_at_many_ranks: bool = False
+    may_decline: bool = False
+    """Whether it holds only for the calls that `select` takes."""
 
     @property
     def is_limit(self) -> bool:
@@ -55,6 +57,7 @@ TARGETS = (
         Target(op, (0, 8 * MIB), "r4d", ("nccl",), 1, through_host=True)
         for op in ("reduce_scatter", "all_gather")
     ),
+    Target("norm", (0, 128), "r4d", ("nccl",), 1, through_host=True, may_decline=True),
 )
 
 
@@ -91,6 +94,8 @@ def judge(target: Target, results: Results, ranks: int) -> Score | None:
 
     ratios, is_complete = [], True
     for case, contenders in in_range.items():
+        if target.may_decline and contenders.get(target.ours, {}).get("select", "") is None:
+            continue
         ours = contenders.get(target.ours, {}).get("us")
         rivals_records = [contenders.get(name, {"status": "failed"}) for name in target.rivals]
         times = [(r["us"], r["contender"]) for r in rivals_records if r["status"] == "ok"]

@@ -112,3 +112,15 @@ def test_a_time_is_the_median_of_the_slowest_ranks_samples():
 def test_a_rival_is_compared_at_each_size(lines):
     records = [record("r4d-bare", 2), record("flag-push", 5)]
     assert "| 2 | r4d-bare | 2.50 |" in lines("| 2 | r4d-bare |", records)
+
+
+def test_a_slow_norm_through_host_memory_misses_only_if_select_takes_it(lines):
+    def norms(rows, time, chosen):
+        pair = record("r4d", time, rows), record("nccl", 10, rows)
+        return [each | {"op": "norm", "link": "host", "select": chosen} for each in pair]
+
+    start, short = "| norm, up to 128 rows, through host memory |", norms(1, 5, "a_kernel")
+    assert "met: 2.00 (1 row bf16, nccl)" in lines(start, short + norms(32, 20, None))
+    assert "**missed**: 0.50 (32 rows bf16, nccl)" in lines(
+        start, short + norms(32, 20, "a_kernel")
+    )
