@@ -18,6 +18,13 @@ from .device import Cpu, Gpu, gpu_count
 _MESSAGE_BYTES = 1 << 16
 # Children of a server that has never touched a GPU start quickly, and may use one.
 _PROCESSES = multiprocessing.get_context("forkserver")
+# With fewer queues, one rank's stream can land behind another's waiting kernel. A rank copies only
+# on an idle stream, so copies need no queues of their own, which would triple a context's set-up.
+_QUEUES_FOR_THREADS = {
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+    "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "4",
+    "GPU_MAX_HW_QUEUES": "32",
+}
 
 
 def _named_platform() -> str:
@@ -112,8 +119,7 @@ def run_ranks(
     settings = {
         **os.environ,
         "R4D_PLATFORM": "host" if not on_gpu else "auto" if asks_for_cpu() else _named_platform(),
-        # With fewer queues, one rank's stream can land behind another's waiting kernel.
-        **({"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "32"} if threads else {}),
+        **(_QUEUES_FOR_THREADS if threads else {}),
         **(environment or {}),
     }
     call = pickle.dumps((body, arguments))
