@@ -51,6 +51,9 @@ constexpr static const uint32_t HOST_SEGMENT_COPIES = 8;
 /// The host flag protocol keeps this many copies of its scratch.
 constexpr static const uint32_t HOST_SCRATCH_COPIES = 4;
 
+/// The steps of a channel take turns among this many places in a copy of that scratch.
+constexpr static const uint32_t HOST_PLACES = 3;
+
 /// The packs of payload in a `HostSegment`.
 constexpr static const uintptr_t HOST_SEGMENT_PACKS = 32;
 
@@ -291,7 +294,9 @@ struct ShardedArray {
 /// For shards that differ in length, or that are not contiguous. `kernels/core/shards.h` explains it.
 ///
 /// The instances for a fixed rank count also get the launch's part of `ShardedArray::own` as
-/// `Launch::input`, and the number of packs in that part as `Launch::stride`.
+/// `Launch::input`, and the number of packs in that part as the low half of `Launch::stride`. In the
+/// first launch of a message of several runs, the high half is `run_packs`, and `Launch::output` is
+/// `ShardedArray::joined`. Otherwise the high half is 0.
 struct ShardArguments {
   /// 2^63 over `run_packs`, rounded up. Both are 0 if a shard is a single run.
   uint64_t run_reciprocal;
@@ -507,7 +512,8 @@ struct HostSegment {
   uint64_t payload[HOST_SEGMENT_PACKS][2];
   /// A copy of the rank's call header.
   uint64_t header;
-  /// In the host flag protocol, how many barriers the channel of this number has entered.
+  /// In the host flag protocol, how many barriers the channel of this number has entered, if that
+  /// is more than one.
   uint64_t step;
   uint64_t padding[14];
   /// For each escaped half of a pack: twice the launch's number, plus the half's upper word.

@@ -10,12 +10,12 @@ R4D_FN void all_gather_host(const Launch& launch) {
     const auto shard = [&](u32 rank, u32 step) {
       return channel.tile(launch.output + rank * launch.stride, step);
     };
-    return channel.pipeline(
+    return channel.one_shot(
         [&](u32 step) {
           channel.copy(channel.tile(launch.input, step),
-                       channel.own_and_all(shard(launch.rank, step)));
+                       channel.own_and_all(step, shard(launch.rank, step)));
         },
-        [&](u32 step) { channel.gather([&](u32 rank) { return shard(rank, step); }); });
+        [&](u32 step) { channel.gather(step, [&](u32 rank) { return shard(rank, step); }); });
   });
 }
 

@@ -1,14 +1,26 @@
 // The Lamport all-gather of shards that differ in length, or that are not contiguous.
 // On the wire: W - 1 times its own shard from each rank, in one trip.
-#include "core/arrays.h"
+#include "collectives/gather_by_lamport.h"
 #include "core/instances.h"
 #include "core/shards.h"
-#include "sync/lamport.h"
 
 namespace r4d {
 
+// Equal shards along a later dimension need no more of the launch than a plain all-gather does.
+template <u32 kWorld>
+R4D_FN void gather_equal_runs(const Launch& launch, u32 run_packs) {
+  gather_by_lamport<kWorld, false>(launch, [&](u32 rank, u32 i, Pack pack) {
+    const u32 others_runs = i / run_packs * (world_of<kWorld>(launch) - 1) + rank;
+    ArrayOf<kWorld>(launch.output, 0).store(i + others_runs * run_packs, pack);
+  });
+}
+
 template <u32 kWorld>
 R4D_FN void all_gatherv_lamport(const Launch& launch) {
+  if constexpr (kWorld != kAnyWorld) {
+    if (const u32 run_packs = launch.stride >> 32)
+      return gather_equal_runs<kWorld>(launch, run_packs);
+  }
   const ThreadPacks<kWorld> share(Arrays<kWorld>::packs(launch.bytes));
 
   pdl_wait();

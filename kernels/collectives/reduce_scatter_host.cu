@@ -10,10 +10,10 @@ R4D_FN void reduce_scatter_host(const Launch& launch) {
     const auto shard = [&](u32 rank, u32 step) {
       return channel.tile(launch.input + rank * launch.stride, step);
     };
-    return channel.pipeline(
-        [&](u32 step) { channel.scatter([&](u32 rank) { return shard(rank, step); }); },
+    return channel.one_shot(
+        [&](u32 step) { channel.scatter(step, [&](u32 rank) { return shard(rank, step); }); },
         [&](u32 step) {
-          channel.sum(shard(launch.rank, step), only(channel.tile(launch.output, step)));
+          channel.sum(step, shard(launch.rank, step), only(channel.tile(launch.output, step)));
         });
   });
 }

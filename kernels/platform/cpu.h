@@ -138,6 +138,7 @@ R4D_FN void fence_local() { fence(); }
 
 constexpr u32 kPollsPerCheck = 16;
 void relax(u32 polls);
+R4D_FN void idle_briefly() {}
 u64 clock_ns();
 
 // A kernel occupies the application's own thread, so a long wait lets the application interrupt it.

@@ -250,6 +250,10 @@ R4D_FN void fence_local() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 // Waiting: what to do after a failed poll, and how many polls come between two reads of the clock.
 constexpr u32 kPollsPerCheck = 128;
 R4D_FN void relax(u32) {}
+// Idles for about half a microsecond. `nanosleep` may take twice as long as it is asked to.
+R4D_FN void idle_briefly() {
+  for (const u32 start = clock(); u32(clock()) - start < 1000;) continue;
+}
 R4D_FN u64 clock_ns() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -235,6 +235,7 @@ R4D_FN void fence_local() {
 
 constexpr u32 kPollsPerCheck = 128;
 R4D_FN void relax(u32) { __builtin_amdgcn_s_sleep(1); }
+R4D_FN void idle_briefly() { __builtin_amdgcn_s_sleep(16); }
 // The counter's rate differs between cards, so the host passes the nanoseconds in 1024 ticks.
 R4D_FN u64 clock_ns() {
   return __builtin_readsteadycounter() / 1024 * argument_at<u64>(kClockArgument);

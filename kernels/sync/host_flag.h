@@ -1,12 +1,21 @@
 // The flag protocol through host memory. A block writes tiles to its own rank's send buffer, once
 // for all readers, and then raises one flag, which all of them poll.
 //
-// Channels, steps and their two places are as in flag.h, and so are "Ordering", "Reuse" and
-// "Progress" there. The flag of channel c lies in segment c. host_round.h says who clears it, and
-// when a launch may write to its copy of the scratch. So a channel needs no barrier at its end.
+// Channels and steps are as in flag.h, and so are "Ordering" and "Progress" there. The flag of
+// channel c lies in segment c. host_round.h says who clears it, and when a launch may write to its
+// copy of the scratch. So a channel needs no barrier at its end. The first barrier's flag is the
+// segment's call header, so that a poll is always a single read.
 //
-// Overlap of writes and reads. PCIe carries both directions at once, but a block does one thing at
-// a time. So between two barriers, even channels write first, and odd channels read first.
+// Overlap. PCIe carries both directions at once, but a block does one thing at a time. So between
+// two barriers, even channels write first, and odd channels read first. A flag takes a fence, a
+// write and a read to arrive. So a barrier has two halves, `arrive` and `wait`, and the block works
+// on between them.
+//
+// Reuse. Step k has place `k % 3`, and barrier k releases its tiles.
+// - A rank writes them after it has waited in barrier k - 2. Every peer has read the tiles of step
+//   k - 3 before it arrives there.
+// - A two-shot writes the sums of step k after it has waited in barrier k, and barrier k + 1
+//   releases those. Every peer has read the sums of step k - 3 before it arrives at barrier k.
 #pragma once
 
 #include "sync/channels.h"
@@ -28,33 +37,36 @@ class HostChannel : public Tiling<kAnyWorld> {
         scratch_(scratch),
         list_(list) {}
 
-  // A tile as long as `like`: in this rank's scratch for the present step, and in the peer's for
-  // the last one.
+  // A tile as long as `like`, in this rank's scratch and in the peer's. A kernel that only uses
+  // whole barriers has the two places of flag.h: it writes the present step, and reads the last.
   R4D_FN Tile outgoing(Peer peer, Tile like, u32 part) const {
-    const u32 me = round.rank();
-    return like.moved_to(scratch_[me] + offset_of(barriers_, part == kForOne ? peer.rank : me));
+    return outgoing_in(barriers_ % 2, peer, like, part);
   }
-  R4D_FN Tile outgoing_to_all(Tile like) const { return outgoing({}, like, kForAll); }
   R4D_FN Tile incoming(Peer peer, Tile like, u32 part) const {
-    const u32 tile = part == kForOne ? round.rank() : peer.rank;
-    return like.moved_to(scratch_[peer.rank] + offset_of(barriers_ - 1, tile));
+    return incoming_in((barriers_ - 1) % 2, peer, like, part);
   }
 
   // Sends each peer `tile_for(peer)`.
   template <class TileFor>
-  R4D_FN void scatter(TileFor tile_for) {
-    copy_peers(tile_for, [&](Peer peer) { return outgoing(peer, tile_for(peer), kForOne); });
+  R4D_FN void scatter(u32 step, TileFor tile_for) {
+    copy_peers(tile_for, [&](Peer peer) {
+      return outgoing_in(step % HOST_PLACES, peer, tile_for(peer), kForOne);
+    });
   }
-  // Copies to `tile_of(peer)` what each peer sent to all in the last step.
+  // Copies to `tile_of(peer)` what each peer sent to all.
   template <class TileOf>
-  R4D_FN void gather(TileOf tile_of) {
-    copy_peers([&](Peer peer) { return incoming(peer, tile_of(peer), kForAll); }, tile_of);
+  R4D_FN void gather(u32 step, TileOf tile_of) {
+    const auto source = [&](Peer peer) {
+      return incoming_in(step % HOST_PLACES, peer, tile_of(peer), kForAll);
+    };
+    copy_peers(source, tile_of);
   }
-  // Sums `own` and what each peer sent this rank in the last step, into each of `targets`.
+  // Sums `own` and what each peer sent this rank, into each of `targets`.
   template <class To>
-  R4D_FN void sum(Tile own, To targets) {
+  R4D_FN void sum(u32 step, Tile own, To targets) {
     const auto source = [&](u32 rank) {
-      return rank == round.rank() ? own : incoming(round.peer(rank), own, kForOne);
+      if (rank == round.rank()) return own;
+      return incoming_in(step % HOST_PLACES, round.peer(rank), own, kForOne);
     };
     with_dtype<FloatSum>(round.launch, [&](auto total) {
       reduce<decltype(total)>(round.launch, list_, tiles(round.world(), source), targets);
@@ -65,48 +77,40 @@ class HostChannel : public Tiling<kAnyWorld> {
     r4d::copy(round.launch, list_, source, targets);
   }
   // `own`, and a tile as long for all peers.
-  R4D_FN auto own_and_all(Tile own) const {
-    return tiles(2, [this, own](u32 k) { return k ? own : outgoing_to_all(own); });
+  R4D_FN auto own_and_all(u32 step, Tile own) const {
+    const Tile for_all = outgoing_in(step % HOST_PLACES, {}, own, kForAll);
+    return tiles(2, [own, for_all](u32 k) { return k ? own : for_all; });
   }
 
-  // Calls both, in the order of "Overlap" above. Neither may depend on the other.
-  template <class Writes, class Reads>
-  R4D_FN void overlap(Writes writes, Reads reads) const {
-    R4D_ROLLED
-    for (u32 turn = 0; turn < 2; ++turn) turn == channel_ % 2 ? writes() : reads();
-  }
-
-  // All the steps of a one-shot. `send(step)` overlaps `receive(step - 1)`.
+  // All the steps of a one-shot. The result is false after a fault.
   template <class Send, class Receive>
-  R4D_FN bool pipeline(Send send, Receive receive) {
+  R4D_FN bool one_shot(Send send, Receive receive) {
     R4D_ROLLED
     for (u32 step = 0;; ++step) {
-      overlap([&] { has(step) ? send(step) : void(); }, [&] { step ? receive(step - 1) : void(); });
-      if (!has(step)) return true;
-      if (!barrier()) return false;
+      bool passed = true;
+      overlap([&] { has(step) ? send(step) : void(); },
+              [&] { step > 0 && (passed = wait()) ? receive(step - 1) : void(); });
+      if (!passed || !has(step)) return passed;
+      arrive();
+    }
+  }
+
+  // The same for a two-shot. `sum` writes sums for all, and `gather` reads the peers'.
+  template <class Send, class Sum, class Gather>
+  R4D_FN bool two_shot(Send send, Sum sum, Gather gather) {
+    R4D_ROLLED
+    for (u32 step = 0, sent = 0;; ++step) {
+      overlap([&] { has(step) ? (send(step), void(++sent)) : void(); },
+              [&] { step > 2 ? gather(step - 3) : void(); });
+      if (step == sent + 2) return true;
+      if (step > 0 && !wait()) return false;
+      if ((step > 0) & (step <= sent)) sum(step - 1);
+      if (step <= sent) arrive();
     }
   }
 
   // Ends a step, on this channel of all ranks. All threads get false after a fault.
-  R4D_FN bool barrier() {
-    sync_block();
-    ++barriers_;
-    if ((thread() == 0) & !round.failed())
-      fence_and_store(&round.own.segment(channel_, round.number)->step, barriers_);
-    round.split_peers([&](u32 index) {
-      const HostSegment* theirs =
-          SendBuffer::of_peer(round.launch, index).segment(channel_, round.number);
-      round.wait_on(index, &theirs->step, 1, barriers_, [&] {
-        const bool is_signed = barriers_ > 1 || round.is_signed(theirs);
-        return (poll_flag(&theirs->step) >= barriers_) & is_signed;
-      });
-      acquire_polled();
-    });
-    const bool passed = !round.block_failed();
-    // Once every peer's block is running, waiting successors can no longer keep one from starting.
-    if (channel_ + blocks() >= round.launch.channels) pdl_trigger();
-    return passed;
-  }
+  R4D_FN bool barrier() { return arrive(), wait(); }
 
   HostRound& round;
 
@@ -117,9 +121,52 @@ class HostChannel : public Tiling<kAnyWorld> {
         list_, round.peers(), [&](u32 index) { return source(round.peer_at_index(index)); },
         [&](u32 index) { return target(round.peer_at_index(index)); });
   }
-  R4D_FN u32 offset_of(u32 step, u32 tile) const {
+
+  // Calls both, in the order of "Overlap" above.
+  template <class Writes, class Reads>
+  R4D_FN void overlap(Writes writes, Reads reads) const {
+    R4D_ROLLED
+    for (u32 turn = 0; turn < 2; ++turn) turn == channel_ % 2 ? writes() : reads();
+  }
+
+  R4D_FN void arrive() {
+    sync_block();
+    ++barriers_;
+    if ((thread() == 0) & !round.failed()) fence_and_store(flag_in(round.own), flag_value());
+  }
+  R4D_FN bool wait() {
+    round.split_peers([&](u32 index) {
+      const u64* theirs = flag_in(SendBuffer::of_peer(round.launch, index));
+      round.wait_on(index, theirs, 1, barriers_, [&] {
+        const u64 polled = poll_flag(theirs);
+        return barriers_ == 1 ? polled == flag_value() : polled >= barriers_;
+      });
+      acquire_polled();
+    });
+    const bool passed = !round.block_failed();
+    // Once every peer's block is running, waiting successors can no longer keep one from starting.
+    if (channel_ + blocks() >= round.launch.channels) pdl_trigger();
+    return passed;
+  }
+  R4D_FN u64* flag_in(SendBuffer buffer) const {
+    HostSegment* segment = buffer.segment(channel_, round.number);
+    return barriers_ == 1 ? &segment->header : &segment->step;
+  }
+  R4D_FN u64 flag_value() const {
+    return barriers_ == 1 ? header_of(round.launch, round.call()) : barriers_;
+  }
+
+  R4D_FN Tile outgoing_in(u32 place, Peer peer, Tile like, u32 part) const {
+    const u32 me = round.rank();
+    return like.moved_to(scratch_[me] + offset_of(place, part == kForOne ? peer.rank : me));
+  }
+  R4D_FN Tile incoming_in(u32 place, Peer peer, Tile like, u32 part) const {
+    const u32 tile = part == kForOne ? round.rank() : peer.rank;
+    return like.moved_to(scratch_[peer.rank] + offset_of(place, tile));
+  }
+  R4D_FN u32 offset_of(u32 place, u32 tile) const {
     const Launch& launch = round.launch;
-    return ((step % 2 * launch.channels + channel_) * launch.world + tile) * launch.tile_packs *
+    return ((place * launch.channels + channel_) * launch.world + tile) * launch.tile_packs *
            u32{PACK_BYTES};
   }
 
@@ -127,7 +174,7 @@ class HostChannel : public Tiling<kAnyWorld> {
   // By rank, this launch's copy of the scratch.
   const u64* scratch_;
   TileList& list_;
-  // The barriers so far, and so the number of the present step.
+  // The barriers at which this block has arrived.
   u32 barriers_ = 0;
 };
 
@@ -149,9 +196,7 @@ R4D_FN void for_each_host_channel(const Launch& launch, u32 width, u32 shards, W
   R4D_ROLLED
   for (u32 number = block(); number < launch.channels; number += blocks()) {
     HostChannel channel(round, number, width, scratch, list);
-    const bool is_open = !round.block_failed();
-    if (is_open & (thread() == 0)) round.sign(number);
-    if (!R4D_RARELY(!is_open || !work(channel))) continue;
+    if (!R4D_RARELY(round.block_failed() || !work(channel))) continue;
     R4D_ROLLED
     for (u32 shard = 0; shard < shards; ++shard)
       channel.poison_tiles(launch.output + shard * launch.stride);

@@ -63,6 +63,10 @@ class HostLamport {
 
   template <class Take>
   R4D_FN bool receive(u32 i, Take take) {
+    // A peer that began together with this rank needs so long for its writes to land. An earlier
+    // poll would miss them, and cost a whole round trip.
+    if (!has_polled_) idle_briefly();
+    has_polled_ = true;
     R4D_ROLLED
     for (u32 first = 0; first < round_.peers(); first += kBatch) {
       const u32 end = least(first + kBatch, round_.peers());
@@ -146,6 +150,7 @@ class HostLamport {
   }
 
   HostRound& round_;
+  bool has_polled_ = false;
 };
 
 }  // namespace r4d

@@ -68,9 +68,6 @@ class HostRound : public Round<kAnyWorld> {
   R4D_FN void sign(u32 segment) const {
     store_relaxed(&own.segment(segment, number)->header, header_of(launch, call()));
   }
-  R4D_FN bool is_signed(const HostSegment* segment) const {
-    return load_relaxed(&segment->header) == header_of(launch, call());
-  }
 
   const SendBuffer own;
   // The launch's number.

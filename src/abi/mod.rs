@@ -39,6 +39,8 @@ pub const WHT6_STEP_PACKS: u32 = 4096;
 pub const HOST_SEGMENT_COPIES: u32 = 8;
 /// The host flag protocol keeps this many copies of its scratch.
 pub const HOST_SCRATCH_COPIES: u32 = 4;
+/// The steps of a channel take turns among this many places in a copy of that scratch.
+pub const HOST_PLACES: u32 = 3;
 /// The packs of payload in a `HostSegment`.
 pub const HOST_SEGMENT_PACKS: usize = 32;
 /// A tile of the Lamport broadcast has a pack for each thread of this many warps.
@@ -190,7 +192,8 @@ pub struct HostSegment {
     pub payload: [[u64; 2]; HOST_SEGMENT_PACKS],
     /// A copy of the rank's call header.
     pub header: u64,
-    /// In the host flag protocol, how many barriers the channel of this number has entered.
+    /// In the host flag protocol, how many barriers the channel of this number has entered, if that
+    /// is more than one.
     pub step: u64,
     pub padding: [u64; 14],
     /// For each escaped half of a pack: twice the launch's number, plus the half's upper word.
@@ -324,7 +327,9 @@ pub struct ShardedArray {
 /// For shards that differ in length, or that are not contiguous. `kernels/core/shards.h` explains it.
 ///
 /// The instances for a fixed rank count also get the launch's part of `ShardedArray::own` as
-/// `Launch::input`, and the number of packs in that part as `Launch::stride`.
+/// `Launch::input`, and the number of packs in that part as the low half of `Launch::stride`. In the
+/// first launch of a message of several runs, the high half is `run_packs`, and `Launch::output` is
+/// `ShardedArray::joined`. Otherwise the high half is 0.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct ShardArguments {

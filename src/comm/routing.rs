@@ -113,6 +113,6 @@ pub(crate) fn presumed_model(query: &Query) -> Result<Model> {
         }
         _ => (usual, Layout::new(platform, world, DEFAULT_MAX_BYTES), Abilities::of(usual, false)),
     };
-    let tuning = Tuning::new(link, query.world, &settings::tuning())?;
+    let tuning = Tuning::new(link, query.world, 1, &settings::tuning())?;
     Ok(Model::new(tuning, layout.buffer_bytes(), abilities, Err(platform.why_no_multimem().into())))
 }

@@ -84,7 +84,9 @@ impl SetUp<'_> {
 
     fn model(&mut self, layout: &Layout) -> Result<Model> {
         let text = self.config.tuning.clone().unwrap_or_else(settings::tuning);
-        let tuning = Tuning::new(self.transport.link(), self.config.world_size.into(), &text);
+        let (world, ranks_per_gpu) =
+            (self.config.world_size, self.transport.topology.ranks_per_gpu());
+        let tuning = Tuning::new(self.transport.link(), world.into(), ranks_per_gpu, &text);
         let summary = tuning.as_ref().map(Tuning::summary).map_err(Error::clone);
         self.transport.bootstrap.agree("agree on the cost model", summary)?;
         Ok(Model::new(tuning?, layout.buffer_bytes(), self.transport.abilities(), Ok(())))

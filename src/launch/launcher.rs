@@ -35,6 +35,11 @@ pub trait Arguments {
         false
     }
 
+    /// If the ranks' shards differ in length: how many of the longest would hold them all.
+    fn full_shards(&self) -> u32 {
+        MAX_RANKS as u32
+    }
+
     /// Where each rank has mapped this rank's registered arrays. It is `None` on all ranks or on none.
     fn registered(&self) -> Option<&[Mappings; MAX_RANKS]> {
         None
@@ -107,7 +112,8 @@ impl Group<'_> {
             launch.signature =
                 signature(source, dtype, reduce, digest ^ remaining, self.scratch_bytes);
             let (rows, cols) = cols.map_or((0, 0), |cols| (count as u32, cols));
-            let work = Work { protocol, shots, bytes: launch.bytes, rows, cols };
+            let full_shards = arguments.full_shards();
+            let work = Work { protocol, shots, bytes: launch.bytes, rows, cols, full_shards };
             let plan = (code.plan)(&limits, &work);
             (launch.channels, launch.tile_packs) = (plan.channels, plan.tile_packs);
             let fixed_world = (may_be_fixed && !plan.has_loops).then_some(self.world());

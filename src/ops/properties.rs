@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use super::op::OPS;
 use super::{Entry, Kernel, Op, Query};
 use crate::abi::{
-    HOST_SEGMENT_PACKS, MAX_BLOCKS, MAX_RANKS, MAX_THREADS, NORM_ROW_PACKS, PACK_BYTES,
-    SAMPLE_ROW_PACKS, WHT6_STEP_PACKS,
+    HOST_PLACES, HOST_SEGMENT_PACKS, MAX_BLOCKS, MAX_RANKS, MAX_THREADS, NORM_ROW_PACKS,
+    PACK_BYTES, SAMPLE_ROW_PACKS, WHT6_STEP_PACKS,
 };
 use crate::dtype::{Dtype, Reduce};
 use crate::launch::MAX_MESSAGE_BYTES;
@@ -27,6 +27,7 @@ struct Case {
     bytes: u64,
     rows: u64,
     cols: u64,
+    full_shards: u32,
 }
 
 prop_compose! {
@@ -36,13 +37,13 @@ prop_compose! {
         (sms, max_blocks) in (16..=320u32, prop_oneof![Just(u32::MAX), Just(1), 1..=128u32]),
         // The bare API has the smallest scratch, which need not be a multiple of a cache line.
         scratch_packs in any_size(1 << 22),
-        lamport_kib in 32..=1024u64,
+        (lamport_kib, full_shards) in (32..=1024u64, 1..=MAX_RANKS as u32),
         (bytes, rows, cols) in (any_size(MAX_MESSAGE_BYTES), any_size(1000), any_size(1 << 20)),
     ) -> Case {
         let (scratch_bytes, resident_blocks) = (if scratch_packs % 2 == 0 { (32 + scratch_packs) * PACK_BYTES } else { (scratch_packs * PACK_BYTES).next_multiple_of(4096) }, if is_cpu { 1 } else { 2 * sms });
         let resident_clusters = [2, 4, 8].map(|blocks| u32::from(!is_cpu && sms % 3 > 0) * (sms / 8 * 14 / blocks));
         let limits = Limits { is_cpu, world, ranks_per_gpu, scratch_bytes, resident_blocks, group_max_blocks: max_blocks, max_blocks, resident_clusters };
-        Case { limits, lamport_bytes: lamport_kib << 10, bytes, rows, cols }
+        Case { limits, lamport_bytes: lamport_kib << 10, bytes, rows, cols, full_shards }
     }
 }
 
@@ -78,6 +79,7 @@ impl Case {
                 bytes,
                 rows: 0,
                 cols: 0,
+                full_shards: self.full_shards,
             });
         }
         let longest_row = u64::from(NORM_ROW_PACKS) * 8;
@@ -91,7 +93,8 @@ impl Case {
             u64::from(SAMPLE_ROW_PACKS) * PACK_BYTES,
             self.lamport_bytes,
         );
-        Some(Work { protocol, shots, bytes: 0, rows: self.rows.clamp(1, most_rows) as u32, cols })
+        let (rows, full_shards) = (self.rows.clamp(1, most_rows) as u32, self.full_shards);
+        Some(Work { protocol, shots, bytes: 0, rows, cols, full_shards })
     }
 
     fn plans(&self) -> impl Iterator<Item = (Kernel, Work, Plan)> {
@@ -114,7 +117,9 @@ proptest! {
                 // See `Flags::offset_of`: two steps of every channel, with a tile for each shot.
                 // `HostChannel::offset_of` has a tile for each rank, in a buffer for each rank.
                 let parts = if kernel.needs.send_buffers { 1 } else { work.shots.count() };
-                let used = 2 * channels * parts * tile_bytes;
+                let is_pipelined = kernel.needs.send_buffers && !kernel.is_compressed;
+                let places = if is_pipelined { HOST_PLACES.into() } else { 2 };
+                let used = places * channels * parts * tile_bytes;
                 let segments = case.lamport_bytes / PACK_BYTES / HOST_SEGMENT_PACKS as u64;
                 prop_assert!(!kernel.needs.send_buffers || channels <= segments, "{about}");
                 // See `CompressedSum::first_group`.

@@ -38,7 +38,7 @@ pub struct Shards<'a> {
     pub dtype: Dtype,
     /// By rank, the rows in its shard.
     pub sizes: &'a [u64],
-    /// There are several runs only if there is one array.
+    /// There are several runs only if there is one array, and the sizes are equal.
     pub runs: u64,
     pub row_numels: &'a [u64],
     pub inputs: &'a [u64],
@@ -169,7 +169,9 @@ impl Shards<'_> {
         }
         arguments.rows = arguments.starts[self.sizes.len()];
         let own_packs = packs_in(self.sizes[rank as usize]);
-        ShardMessage { arguments, packs, own_packs, is_aligned, digest: self.digest() }
+        let longest = self.sizes.iter().fold(1, |longest, &size| size.max(longest));
+        let full_shards = self.rows().div_ceil(longest).max(1) as u32;
+        ShardMessage { arguments, packs, own_packs, is_aligned, full_shards, digest: self.digest() }
     }
 
     fn gathers(&self) -> bool {
@@ -203,6 +205,7 @@ pub struct ShardMessage {
     /// In this rank's own array, if the message `is_aligned`.
     own_packs: u64,
     is_aligned: bool,
+    full_shards: u32,
     digest: u64,
 }
 
@@ -221,10 +224,18 @@ impl Arguments for ShardMessage {
         self.is_aligned
     }
 
+    fn full_shards(&self) -> u32 {
+        self.full_shards
+    }
+
     fn write(&self, first: u64, _: u64, launch: &mut Launch) {
         let first_pack = first / PACK_BYTES;
         launch.tail.shards = ShardArguments { first_pack: first_pack as u32, ..self.arguments };
         launch.input = self.arguments.arrays[0].own.wrapping_add(first);
         launch.stride = self.own_packs.saturating_sub(first_pack);
+        if first == 0 {
+            launch.output = self.arguments.arrays[0].joined;
+            launch.stride |= u64::from(self.arguments.run_packs) << 32;
+        }
     }
 }

@@ -47,10 +47,13 @@ pub struct Costs {
 }
 
 impl Costs {
-    pub(super) fn of(link: Link, world: u64) -> Self {
+    pub(super) fn of(link: Link, world: u64, ranks_per_gpu: u32) -> Self {
         // Ranks on one GPU, or one memory bus, divide its bandwidth.
         let w = world.max(1) as f64;
         let each = |gbps: f64| gbps / w;
+        // Through host memory, only the ranks on one GPU share a link. Their polls of one flag also
+        // wait for each other.
+        let on_link = f64::from(ranks_per_gpu);
         // Each pair is a latency and a bandwidth.
         let (lamport, flag, meet_us, pull, local_gbps, fallback) = match link {
             Link::Shared => (
@@ -63,7 +66,14 @@ impl Costs {
             ),
             Link::Fabric => ((2.7, 300.0), (4.5, 330.0), 2.0, (4.2, 330.0), 2000.0, (6.4, 350.0)),
             Link::Pcie => ((3.5, 32.0), (5.0, 43.0), 3.0, (8.0, 25.0), 600.0, (20.0, 38.0)),
-            Link::Host => ((3.5, 24.0), (7.0, 40.0), 4.5, (8.0, 25.0), 600.0, (9.0, 30.0)),
+            Link::Host => (
+                (4.0, 24.0 / on_link),
+                (7.0, 40.0 / on_link),
+                4.5 * on_link,
+                (8.0, 25.0 / on_link),
+                600.0,
+                (9.0, 30.0 / on_link),
+            ),
             Link::Memory => ((0.2, 0.7), (0.32, 8.0), 0.2, (0.4, 2.0), 60.0, (f64::INFINITY, 1.0)),
         };
         Self {
@@ -79,7 +89,11 @@ impl Costs {
             local_gbps,
             fallback_us: fallback.0,
             fallback_gbps: fallback.1,
-            fallback_ramp_us: if link == Link::Fabric { 3.5 } else { 0.0 },
+            fallback_ramp_us: match link {
+                Link::Fabric => 3.5,
+                Link::Host => 25.0 * on_link,
+                _ => 0.0,
+            },
         }
     }
 

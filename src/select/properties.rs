@@ -20,7 +20,7 @@ const TUNINGS: [&str; 4] = [
 fn model(link: Link, tuning: &str, has_multicast: bool) -> Model {
     let multicast = if has_multicast { Ok(()) } else { Err("no switch".into()) };
     Model::new(
-        Tuning::new(link, WORLD, tuning).unwrap(),
+        Tuning::new(link, WORLD, 1, tuning).unwrap(),
         (1 << 20, 1 << 20),
         if link == Link::Host { Abilities::HOST } else { Abilities::P2P },
         multicast,

@@ -65,7 +65,7 @@ impl Case {
 
     /// The model of a GPU's default workspace.
     fn model(&self) -> Model {
-        let tuning = Tuning::new(self.link, self.world, "").unwrap();
+        let tuning = Tuning::new(self.link, self.world, 1, "").unwrap();
         Model::new(tuning, (MIB, MIB), Abilities::P2P, Err("the group is exact".into()))
     }
 

@@ -20,8 +20,8 @@ impl Tuning {
     /// The parameters for `link`, changed by a text such as
     /// `link=pcie, flag_gbps=25; allreduce@4: lamport <64K, twoshot <8M, fallback/twoshot`.
     /// Crossovers for other rank counts are checked, and then dropped.
-    pub fn new(link: Link, world: u64, text: &str) -> Result<Self> {
-        parse(link, world, text).map_err(|why| {
+    pub fn new(link: Link, world: u64, ranks_per_gpu: u32, text: &str) -> Result<Self> {
+        parse(link, world, ranks_per_gpu, text).map_err(|why| {
             // Messages are clipped on their way to the other ranks, and the cause must survive.
             let start: String = text.chars().take(60).collect();
             let shown = if start == text { start } else { start + "..." };
@@ -38,7 +38,7 @@ impl Tuning {
     }
 }
 
-fn parse(link: Link, world: u64, text: &str) -> Parsed<Tuning> {
+fn parse(link: Link, world: u64, ranks_per_gpu: u32, text: &str) -> Parsed<Tuning> {
     let mut text = text.to_lowercase().replace("<=", "≤").replace(['=', ',', ':'], " ");
     for mark in ["@", "<", "≤", "/", ";"] {
         text = text.replace(mark, &format!(" {mark} "));
@@ -64,15 +64,16 @@ fn parse(link: Link, world: u64, text: &str) -> Parsed<Tuning> {
             parameters.push(word);
         }
     }
-    Ok(Tuning { costs: costs(link, world, &parameters)?, crossovers: Crossovers::new(bands) })
+    let costs = costs(link, world, ranks_per_gpu, &parameters)?;
+    Ok(Tuning { costs, crossovers: Crossovers::new(bands) })
 }
 
 fn ends_crossovers(words: &[&str]) -> bool {
     matches!(words, [";" | "link", ..] | [_, "@", ..])
-        || Costs::of(Link::Memory, 1).parameter(words[0]).is_some()
+        || Costs::of(Link::Memory, 1, 1).parameter(words[0]).is_some()
 }
 
-fn costs(link: Link, world: u64, words: &[&str]) -> Parsed<Costs> {
+fn costs(link: Link, world: u64, ranks_per_gpu: u32, words: &[&str]) -> Parsed<Costs> {
     let link = match words.chunks(2).rfind(|pair| pair[0] == "link") {
         None => link,
         // Host memory is reached in no other way, whatever joins the GPUs.
@@ -84,7 +85,7 @@ fn costs(link: Link, world: u64, words: &[&str]) -> Parsed<Costs> {
         Some([_, "cpu"]) => Link::Memory,
         Some(_) => return Err("needs a link of shared, nvlink, xgmi, pcie, host or cpu".into()),
     };
-    let mut costs = Costs::of(link, world);
+    let mut costs = Costs::of(link, world, ranks_per_gpu);
     for pair in words.chunks(2).filter(|pair| pair[0] != "link") {
         let name = pair[0];
         let parameter = costs.parameter(name).ok_or_else(|| match name.parse::<Op>() {

@@ -87,6 +87,7 @@ inline void subtract_one(u32* word) { add_local(word, ~0u); }
 
 constexpr u32 kPollsPerCheck = 1;
 void relax(u32 polls);
+inline void idle_briefly() {}
 u64 clock_ns();
 
 }  // namespace r4d

@@ -112,7 +112,9 @@ inline Call on_shards(const Spec& spec, u32 world, const std::map<std::string, B
       for (u32& start : in_packs.starts) start *= first.row_bytes / PACK_BYTES;
       in_packs.rows = in_packs.starts[world], in_packs.arrays[0].row_bytes = PACK_BYTES;
     }
-    launch.output = 0;
+    // As in a message's first launch, or as in a later one.
+    launch.output = one_in(3) ? 0 : first.joined;
+    if (launch.output) launch.stride |= u64{shards.run_packs} << 32;
   }
   return call;
 }

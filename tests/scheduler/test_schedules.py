@@ -171,7 +171,17 @@ BUGS = {
     "a host flag has no fence before it": (
         ["all_gather_host"],
         "sync/host_flag.h",
-        {"fence_and_store(&round.own": "store_after_loads(&round.own"},
+        {"fence_and_store(flag_in(": "store_after_loads(flag_in("},
+    ),
+    "a host flag is taken from another call": (
+        ["all_gather_host"],
+        "sync/host_flag.h",
+        {"polled == flag_value() :": "polled != 0 :"},
+    ),
+    "a host step is written over one that a peer still reads": (
+        ["allreduce_twoshot_host"],
+        "abi.h",
+        {"HOST_PLACES = 3": "HOST_PLACES = 2"},
     ),
     "the next launch overwrites a scratch that a peer still reads": (
         ["all_gather_host"],

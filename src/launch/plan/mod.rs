@@ -43,7 +43,7 @@ pub fn bytes_per_launch(
 
 /// The usual plan, for a kernel in which every rank sends to every peer.
 pub fn by_bytes(limits: &Limits, work: &Work) -> Plan {
-    by_bytes_from(limits, work, limits.ranks_per_gpu - 1)
+    by_bytes_from(limits, work, work.full_shards.min(limits.ranks_per_gpu - 1))
 }
 
 /// For a kernel in which only the root sends.

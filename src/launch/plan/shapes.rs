@@ -52,6 +52,8 @@ pub struct Work {
     /// The shape of the input, if the op works on rows; otherwise 0.
     pub rows: u32,
     pub cols: u64,
+    /// See `Arguments::full_shards`.
+    pub full_shards: u32,
 }
 
 impl Work {
