@@ -9,9 +9,14 @@ namespace r4d {
 // Equal shards along a later dimension need no more of the launch than a plain all-gather does.
 template <u32 kWorld>
 R4D_FN void gather_equal_runs(const Launch& launch, u32 run_packs) {
+  const auto in_first_shard = [&](u32 i) {
+    return i + i / run_packs * (world_of<kWorld>(launch) - 1) * run_packs;
+  };
+  // One division, beside the first loads, serves all the stores of a thread that has one pack.
+  const u32 first = ThreadPacks<kWorld>(0).first, head = in_first_shard(first);
   gather_by_lamport<kWorld, false>(launch, [&](u32 rank, u32 i, Pack pack) {
-    const u32 others_runs = i / run_packs * (world_of<kWorld>(launch) - 1) + rank;
-    ArrayOf<kWorld>(launch.output, 0).store(i + others_runs * run_packs, pack);
+    const u32 at = (i == first ? head : in_first_shard(i)) + rank * run_packs;
+    ArrayOf<kWorld>(launch.output, 0).store(at, pack);
   });
 }
 

@@ -1,15 +1,18 @@
 // The flag protocol through host memory. A block writes tiles to its own rank's send buffer, once
 // for all readers, and then raises one flag, which all of them poll.
 //
-// Channels and steps are as in flag.h, and so are "Ordering" and "Progress" there. The flag of
-// channel c lies in segment c. host_round.h says who clears it, and when a launch may write to its
-// copy of the scratch. So a channel needs no barrier at its end. The first barrier's flag is the
-// segment's call header, so that a poll is always a single read.
+// Channels are as in flag.h, and so are "Ordering" and "Progress" there. The flag of channel c lies
+// in segment c. host_round.h says who clears it, and when a launch may write to its copy of the
+// scratch. So a channel needs no barrier at its end. The first barrier's flag is the segment's call
+// header, so that a short wait polls only one word.
+//
+// A kernel that calls `barrier` has the steps and the two places of flag.h. What follows is for
+// `one_shot` and `two_shot`.
 //
 // Overlap. PCIe carries both directions at once, but a block does one thing at a time. So between
 // two barriers, even channels write first, and odd channels read first. A flag takes a fence, a
-// write and a read to arrive. So a barrier has two halves, `arrive` and `wait`, and the block works
-// on between them.
+// write and a read to arrive. So a barrier has two halves, `arrive` and `wait`, and what does not
+// depend on that flag may come between them.
 //
 // Reuse. Step k has place `k % 3`, and barrier k releases its tiles.
 // - A rank writes them after it has waited in barrier k - 2. Every peer has read the tiles of step
@@ -37,8 +40,8 @@ class HostChannel : public Tiling<kAnyWorld> {
         scratch_(scratch),
         list_(list) {}
 
-  // A tile as long as `like`, in this rank's scratch and in the peer's. A kernel that only uses
-  // whole barriers has the two places of flag.h: it writes the present step, and reads the last.
+  // A tile as long as `like`, for a kernel that calls `barrier`: in this rank's scratch for the
+  // present step, and in the peer's for the last one.
   R4D_FN Tile outgoing(Peer peer, Tile like, u32 part) const {
     return outgoing_in(barriers_ % 2, peer, like, part);
   }
@@ -88,7 +91,8 @@ class HostChannel : public Tiling<kAnyWorld> {
     R4D_ROLLED
     for (u32 step = 0;; ++step) {
       bool passed = true;
-      overlap([&] { has(step) ? send(step) : void(); },
+      // A send may write to the output, so none must run between a fault and the poisoning.
+      overlap([&] { passed&& has(step) ? send(step) : void(); },
               [&] { step > 0 && (passed = wait()) ? receive(step - 1) : void(); });
       if (!passed || !has(step)) return passed;
       arrive();

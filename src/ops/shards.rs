@@ -153,6 +153,7 @@ impl Shards<'_> {
             packs += self.message_packs(self.row_numels[k]);
         }
         if self.runs > 1 && packs > 0 {
+            debug_assert!(self.is_even(), "the kernels take several runs only of equal shards");
             arguments.run_packs = (packs / self.runs) as u32;
             arguments.run_reciprocal = (1u64 << 63).div_ceil(packs / self.runs);
         }
