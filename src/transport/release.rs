@@ -15,7 +15,7 @@ use crate::platform::{Device, Memory, Platform};
 
 /// A device that takes longer than this to catch up counts as busy.
 const IDLE_WITHIN: Duration = Duration::from_millis(100);
-/// Releasing is quick on an idle device, but another thread may have given it new work.
+/// One release is quick on an idle device, but another thread may have given it new work.
 const RELEASED_WITHIN: Duration = Duration::from_millis(500);
 
 /// With its device's id.
@@ -59,13 +59,13 @@ pub fn flush(device: &'static dyn Device) {
     if !DROPPED.lock().iter().any(|(device_id, _)| *device_id == device.id()) {
         return;
     }
-    let (tell_idle, idle) = mpsc::sync_channel(0);
+    let (announce, next_release) = mpsc::sync_channel(0);
     let thread = thread::Builder::new().name("r4d-release".into());
-    if thread.spawn(move || release_when_idle(device, tell_idle)).is_ok()
-        && idle.recv_timeout(IDLE_WITHIN).is_ok()
+    if thread.spawn(move || release_when_idle(device, announce)).is_ok()
+        && next_release.recv_timeout(IDLE_WITHIN).is_ok()
     {
         // The channel closes when the thread has finished.
-        let _ = idle.recv_timeout(RELEASED_WITHIN);
+        while next_release.recv_timeout(RELEASED_WITHIN).is_ok() {}
     }
 }
 
@@ -81,13 +81,66 @@ fn take_dropped(device: &dyn Device) -> Vec<(u64, Box<dyn Memory>)> {
     DROPPED.lock().extract_if(.., |(device_id, _)| *device_id == device.id()).collect()
 }
 
-fn release_when_idle(device: &dyn Device, tell_idle: SyncSender<()>) {
+/// Sending to `announce` succeeds only while [`flush`] is waiting.
+fn release_when_idle(device: &dyn Device, announce: SyncSender<()>) {
     let mut due = take_dropped(device);
-    let has_caught_up = device.synchronize().is_ok();
-    let is_awaited = tell_idle.send(()).is_ok();
-    // While the driver waits for the device, it holds up every launch in the process. So once the
-    // application has moved on, memory of that kind stays for a later flush.
-    let stays = |memory: &dyn Memory| !has_caught_up || (!is_awaited && memory.release_waits());
-    DROPPED.lock().extend(due.extract_if(.., |(_, memory)| stays(&**memory)));
-    drop(due);
+    if device.synchronize().is_ok() {
+        // While the driver waits for the device, it holds up every launch in the process. So once the
+        // application has moved on, memory of that kind stays for a later flush.
+        due.retain(|(_, memory)| announce.send(()).is_err() && memory.release_waits());
+    }
+    DROPPED.lock().extend(due);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{Receiver, Sender};
+
+    use super::*;
+
+    /// Its release reports its number, and then lasts until the test lets it end.
+    struct Slow {
+        number: u64,
+        began: Sender<u64>,
+        may_end: Mutex<Receiver<()>>,
+    }
+
+    impl Memory for Slow {
+        fn address(&self) -> u64 {
+            self.number
+        }
+
+        fn release_waits(&self) -> bool {
+            true
+        }
+    }
+
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            self.began.send(self.number).unwrap();
+            let _ = self.may_end.lock().recv();
+        }
+    }
+
+    #[test]
+    fn no_release_that_holds_up_launches_begins_after_flush_has_returned() {
+        let (device, (began, begun)) = (Platform::Cpu.device(None).unwrap(), mpsc::channel());
+        let drop_slow = |number| {
+            let (end, may_end) = mpsc::channel();
+            let memory = Slow { number, began: began.clone(), may_end: may_end.into() };
+            DROPPED.lock().push((device.id(), Box::new(memory)));
+            end
+        };
+        let ends = [0, 1, 2].map(drop_slow);
+        while begun.recv_timeout(IDLE_WITHIN).is_err() {
+            flush(device);
+        }
+        drop(ends);
+        while DROPPED.lock().len() < 2 {
+            assert_eq!(begun.try_recv().ok(), None);
+            thread::yield_now();
+        }
+        flush_and_wait(device);
+        assert_eq!(Vec::from_iter(begun.try_iter()), [1, 2]);
+    }
 }
