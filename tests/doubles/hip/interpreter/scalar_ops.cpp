@@ -10,6 +10,7 @@ Flagged<T> nonzero(T value) {
   return {value, value != 0};
 }
 Flagged<i32> overflowed(i64 wide) { return {i32(wide), wide != i32(wide)}; }
+i32 leading_zeros(u32 value) { return value ? std::countl_zero(value) : -1; }
 
 }  // namespace
 
@@ -44,6 +45,8 @@ const std::vector<Operation> kScalarOperations = {
     {"s_brev_b32", [](u32 a) { return reversed(a); }},
     {"s_bcnt1_i32_b32", [](u32 a) { return nonzero(std::popcount(a)); }},
     {"s_bcnt1_i32_b64", [](u64 a) { return nonzero(std::popcount(a)); }},
+    {"s_clz_i32_u32", [](u32 a) { return leading_zeros(a); }},
+    {"s_flbit_i32_b32", [](u32 a) { return leading_zeros(a); }},
     {"s_bfe_u32", [](u32 a, u32 b) { return nonzero(bit_field(a, b, b >> 16 & 127)); }},
     {"s_lshl_b32", [](u32 a, u32 by) { return nonzero(a << by % 32); }},
     {"s_lshl_b64", [](u64 a, u32 by) { return nonzero(a << by % 64); }},

@@ -138,6 +138,7 @@ const std::vector<Operation> kVectorOperations = {
     {"v_min_f32", [](float a, float b) { return smaller(a, b); }},
     {"v_max_f32", [](float a, float b) { return larger(a, b); }},
     {"v_trunc_f32", [](float a) { return std::trunc(a); }},
+    {"v_ldexp_f32", [](float a, i32 exponent) { return std::ldexp(a, exponent); }},
     {"v_rcp_f32", [](float a) { return flushed(1 / flushed(a)); }},
     {"v_sqrt_f32", [](float a) { return std::sqrt(flushed(a)); }},
     {"v_div_scale_f32", [](float a, float b, float c) { return Single::scale(a, b, c); }},
