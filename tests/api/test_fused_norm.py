@@ -10,7 +10,7 @@ import pytest
 
 import r4d
 from arena import Arena, fetch, raw
-from comm_fixture import MIB, can_run, connect
+from comm_fixture import MIB, can_run, connect, short_deadline
 from kernel_builds import SPECS
 from norm_reference import Norm
 
@@ -144,7 +144,7 @@ def failures(me, kernel):
     forms = {"eps": 1e-5, "fp8": False, "is_static": True, "group_size": 128, "fp32_weight": True}
     other_forms = [replace(usual, **{name: value}) for name, value in forms.items()]
     for odd in [None, Norm(2, 1024), Norm(0, 512), *other_forms]:
-        comm = connect(me, timeout=20 if odd else 0.5)
+        comm = connect(me, timeout=20 if odd else short_deadline(me))
         arena.clear()
         norm = (odd if me.rank == 1 and odd else usual).load(me, arena, 0)
         me.barrier()

@@ -9,7 +9,7 @@ import pytest
 import r4d
 import sampler_reference as formula
 from arena import Arena, fetch, rounded
-from comm_fixture import MIB, connect
+from comm_fixture import MIB, connect, short_deadline
 from programs import output
 
 
@@ -234,7 +234,7 @@ def failures(me):
         "shard",
         "rows",
     ):
-        fixture = Fixture(me, MIB, timeout=0.5 if fault == "absent" else 20)
+        fixture = Fixture(me, MIB, timeout=short_deadline(me) if fault == "absent" else 20)
         fixture.check(logits, "bf16")
         differs = {fault: is_odd}.get
         mine = fixture.shard(3000, [1000, 2000])

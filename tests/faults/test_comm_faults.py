@@ -9,7 +9,7 @@ import pytest
 
 import kill_soak
 import r4d
-from comm_fixture import KERNELS, KIB, Case, Fixture, connect
+from comm_fixture import KERNELS, KIB, Case, Fixture, connect, short_deadline
 from guarded import POISON
 from two_streams import TwoStreams
 
@@ -32,7 +32,7 @@ def every_kernel():
 def missing_rank(me):
     for op, names in KERNELS.items():
         for kernel in names:
-            fixture = Fixture(me, 256 * KIB, timeout=0.5, max_bytes=256 * KIB)
+            fixture = Fixture(me, 256 * KIB, timeout=short_deadline(me), max_bytes=256 * KIB)
             case = Case(op, "bf16", 9000, root=2)
             fixture.check(case, kernel, shared=(True, True))
             call, _ = fixture.prepare(case, kernel, shared=(True, True))
@@ -55,7 +55,7 @@ def test_a_missing_rank_on_every_kernel(place):
 
 def queued_behind_a_failure(me):
     """Each new group also shows that the last one's failure has left the process sound."""
-    numbers, deadline = set(), 0.5 if me.device.name == "cpu" else 1
+    numbers, deadline = set(), short_deadline(me)
     for earlier, (case, name, kernel) in enumerate(every_kernel()):
         me.barrier()
         fixture = Fixture(me, 32 * KIB, timeout=20 if me.rank else deadline, max_bytes=64 * KIB)
@@ -75,7 +75,7 @@ def queued_behind_a_failure(me):
     assert len(numbers) == (me.rank == 0)
 
 
-@pytest.mark.timeout(120)
+@pytest.mark.timeout(240)
 def test_calls_queued_behind_a_failure_do_not_wait_and_the_error_names_the_call(place):
     place.run(queued_behind_a_failure, 2)
 

@@ -37,6 +37,12 @@ SCATTERING = {"reduce_scatter", "reduce_scatterv", "all_to_all"}
 GATHERING = {"all_gather", "all_gatherv", "all_to_all"}
 
 
+def short_deadline(me):
+    """Seconds, for a wait that is to fail. Set-up has the same deadline, and while other processes
+    create their contexts, a call of the driver can take most of a second."""
+    return 0.5 if me.device.name == "cpu" else 2
+
+
 def connect(me, **options):
     return r4d.Communicator(me.rank, me.world, me.device.name, exchange=me.exchange, **options)
 
