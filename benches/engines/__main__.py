@@ -21,11 +21,13 @@ def main() -> int:
     parser.add_argument("--modes", nargs="+", type=str.lower, choices=_MODES, default=_MODES)
     parser.add_argument("--compiled", action="store_true", help="with Inductor and the fusions")
     parser.add_argument("--host", action="store_true", help="through host memory")
+    parser.add_argument("--own-sms", action="store_true", help="on one GPU, divide its SMs")
     parser.add_argument("--logs", type=Path, default=Path("build/vllm"), help="a folder")
     options = parser.parse_args()
     options.logs.mkdir(parents=True, exist_ok=True)
+    switches = options.compiled, options.host, options.own_sms
     cases = [
-        Case("vllm", ranks, route, mode == "invariant", options.compiled, options.host)
+        Case("vllm", ranks, route, mode == "invariant", *switches)
         for mode, ranks, route in itertools.product(options.modes, options.ranks, ROUTES)
         if route != "custom" or (ranks in _CUSTOM_RANKS and not options.host)
     ]

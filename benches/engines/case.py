@@ -34,9 +34,11 @@ class Case(NamedTuple):
     compiled: bool = False
     host: bool = False
     """Whether r4d and NCCL both talk through host memory."""
+    own_sms: bool = False
+    """Whether the graphs of ranks that share a GPU run on different SMs. Only vLLM has this."""
 
     def __str__(self) -> str:
-        modes = [name for name in ("invariant", "compiled", "host") if getattr(self, name)]
+        modes = [name for name, value in self._asdict().items() if value is True]
         return "-".join([self.engine, str(self.ranks), self.route, *modes])
 
     def run(self, job: str, model: Path, folder: Path, **settings: str) -> Any:
@@ -45,6 +47,8 @@ class Case(NamedTuple):
         settings |= {f"R4D_{self.engine.upper()}": str(int(self.route == "r4d")), **_OFFLINE}
         if self.host:
             settings |= {"R4D_TRANSPORT": "host", "NCCL_P2P_DISABLE": "1"}
+        if self.own_sms:
+            settings |= {"CAPTURE_ON_OWN_SMS": "1", "R4D_TEST_OWN_GPU": "1"}
         command = [sys.executable, "-m", f"benches.engines.{self.engine}_engine"]
         with log.open("w") as output:
             # A time limit would kill ranks, which is not safe under MPS.

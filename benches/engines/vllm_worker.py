@@ -1,6 +1,7 @@
 """Methods that vLLM adds to each worker, for `LLM.collective_rpc`."""
 
 import collections
+import os
 import time
 from typing import Any
 
@@ -12,6 +13,16 @@ if current_platform.device_count() == 1:
     # A GPU is not its own peer, so vLLM would turn its custom all-reduce off.
     custom_all_reduce._can_p2p = lambda rank, world_size: True
     type(current_platform).is_fully_connected = classmethod(lambda cls, devices: True)
+
+if os.environ.get("CAPTURE_ON_OWN_SMS"):
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    from .own_sms import stream_for
+
+    _graph_capture = cudagraph_utils.graph_capture
+    cudagraph_utils.graph_capture = lambda device, stream=None: _graph_capture(
+        device, stream_for(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    )
 
 
 class Extension:
