@@ -92,20 +92,35 @@ class HostChannel : public Tiling<kAnyWorld> {
     for (u32 step = 0;; ++step) {
       bool passed = true;
       // A send may write to the output, so none must run between a fault and the poisoning.
-      overlap([&] { passed&& has(step) ? send(step) : void(); },
-              [&] { step > 0 && (passed = wait()) ? receive(step - 1) : void(); });
+      const auto writes = [&] {
+        if (passed && has(step)) send(step);
+      };
+      const auto reads = [&] {
+        if (step == 0) return;
+        passed = wait();
+        if (passed) receive(step - 1);
+      };
+      overlap(writes, reads);
       if (!passed || !has(step)) return passed;
       arrive();
     }
   }
 
-  // The same for a two-shot. `sum` writes sums for all, and `gather` reads the peers'.
+  // The same for a two-shot. `sum` writes sums for all, and `gather` reads the peers'. The sums of
+  // the last step need one more barrier, and are gathered after that.
   template <class Send, class Sum, class Gather>
   R4D_FN bool two_shot(Send send, Sum sum, Gather gather) {
     R4D_ROLLED
     for (u32 step = 0, sent = 0;; ++step) {
-      overlap([&] { has(step) ? (send(step), void(++sent)) : void(); },
-              [&] { step > 2 ? gather(step - 3) : void(); });
+      const auto writes = [&] {
+        if (!has(step)) return;
+        send(step);
+        ++sent;
+      };
+      const auto reads = [&] {
+        if (step > 2) gather(step - 3);
+      };
+      overlap(writes, reads);
       if (step == sent + 2) return true;
       if (step > 0 && !wait()) return false;
       if ((step > 0) & (step <= sent)) sum(step - 1);

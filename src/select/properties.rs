@@ -135,3 +135,14 @@ fn the_host_transport_runs_float_sums_and_gathers_on_its_own_kernels() {
         }
     }
 }
+
+#[test]
+fn ranks_that_share_a_link_to_host_memory_take_the_two_shot_sooner() {
+    let choice = |ranks_per_gpu| {
+        let tuning = Tuning::new(Link::Host, 3, ranks_per_gpu, "").unwrap();
+        let model = Model::new(tuning, (1 << 20, 1 << 20), Abilities::HOST, Err("none".into()));
+        route(Op::Allreduce, &Query::new(3, Dtype::Bf16, 64 << 10), &model).selected()
+    };
+    assert_eq!(choice(1), Some(Kernel::of(&sources::ALLREDUCE_LAMPORT_HOST)));
+    assert_eq!(choice(3), Some(Kernel::of(&sources::ALLREDUCE_TWOSHOT_HOST)));
+}
