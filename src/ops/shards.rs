@@ -170,8 +170,7 @@ impl Shards<'_> {
         }
         arguments.rows = arguments.starts[self.sizes.len()];
         let own_packs = packs_in(self.sizes[rank as usize]);
-        let longest = self.sizes.iter().fold(1, |longest, &size| size.max(longest));
-        let full_shards = self.rows().div_ceil(longest).max(1) as u32;
+        let full_shards = self.rows().div_ceil(self.most_rows().max(1)).max(1) as u32;
         ShardMessage { arguments, packs, own_packs, is_aligned, full_shards, digest: self.digest() }
     }
 
@@ -187,6 +186,11 @@ impl Shards<'_> {
         self.sizes.iter().sum()
     }
 
+    /// In any one shard.
+    fn most_rows(&self) -> u64 {
+        self.sizes.iter().copied().max().unwrap_or(0)
+    }
+
     /// In so many rows of every run.
     fn numel(&self, rows: u64, row_numel: u64) -> u64 {
         rows.saturating_mul(row_numel).saturating_mul(self.runs)
@@ -194,7 +198,7 @@ impl Shards<'_> {
 
     /// What an array adds to the message.
     fn message_packs(&self, row_numel: u64) -> u64 {
-        let longest = self.sizes.iter().max().map_or(0, |rows| rows.saturating_mul(row_numel));
+        let longest = self.most_rows().saturating_mul(row_numel);
         longest.saturating_mul(self.dtype.size()).div_ceil(PACK_BYTES).saturating_mul(self.runs)
     }
 }
