@@ -156,7 +156,10 @@ struct BarrierArguments {
   /// Whether this rank's host waits for the `BarrierResult`.
   uint32_t awaits_result;
   /// Whether this rank wants the others to stop.
-  uint32_t requests_stop;
+  uint16_t requests_stop;
+  /// Whether the kernel is to do nothing if `Counters::no_host_waited`. The launch before it must
+  /// be a chunk of a broadcast.
+  uint16_t is_for_callbacks;
   /// These must be equal on all ranks.
   uint64_t words[5];
 };
@@ -416,6 +419,9 @@ struct Counters {
   uint32_t calls[MAX_BLOCKS];
   /// How many blocks of the current launch have yet to end.
   uint32_t unfinished;
+  /// Whether the last barrier had `awaits_result` on no rank. It is the same on all ranks. After a
+  /// broadcast's first barrier, it means that no rank has a progress callback.
+  uint8_t no_host_waited;
 };
 
 /// Where the sampler's blocks leave their candidates for the last block of each row.

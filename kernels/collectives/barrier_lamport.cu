@@ -19,8 +19,14 @@ R4D_FN void barrier_lamport(const Launch& launch) {
     return Halves{i ? call.words[2 * i - 1] : flags, call.words[2 * i]};
   };
   R4D_SHARED BarrierResult results[kPacks];
+  u8* no_host_waited = &counters_of(launch)->no_host_waited;
 
+  // The launch before this one only reads that word, and triggers after its own `pdl_wait`. It has
+  // heard from every peer by then, so the next launch may start too.
+  const bool is_needless = call.is_for_callbacks && load_relaxed(no_host_waited);
+  if (is_needless) pdl_trigger();
   pdl_wait();
+  if (is_needless) return;
   Round<kWorld> round(launch);
   Lamport<kWorld> lamport(round);
   for (u32 i = thread(); i < kPacks; i += threads())
@@ -29,6 +35,7 @@ R4D_FN void barrier_lamport(const Launch& launch) {
 
   for (u32 i = thread(); i < kPacks; i += threads()) {
     BarrierResult result{call.awaits_result != 0, 0, 0, 0};
+    u32 any_awaits = call.awaits_result;
     lamport.receive(i, [&](u32 peer, Pack pack) {
       const Halves theirs = bit_cast<Halves>(pack);
       if (theirs.high != mine(i).high) result.differing_rank = peer + 1, result.word = 2 * i;
@@ -36,8 +43,10 @@ R4D_FN void barrier_lamport(const Launch& launch) {
         result.differing_rank = peer + 1, result.word = 2 * i - 1;
       if (i == 0 && !pack.word[0]) result.all_await = 0;
       if (i == 0 && pack.word[1]) result.stopping_rank = peer + 1;
+      any_awaits |= pack.word[0];
     });
     results[i] = result;
+    if (i == 0) store_relaxed(no_host_waited, u8{!any_awaits});
   }
   const bool failed = round.block_failed();
   round.finish();

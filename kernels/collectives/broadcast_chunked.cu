@@ -10,6 +10,7 @@ R4D_FN void broadcast_chunked(const Launch& launch) {
   const bool is_root = launch.rank == launch.root;
   // A fault leaves the root's data as it is.
   for_each_channel<kAnyWorld, 1>(launch, 1, !is_root, [&](Channel<kAnyWorld, 1>& channel) {
+    const bool has_callbacks = !load_relaxed(&counters_of(launch)->no_host_waited);
     for (u32 step = 0; channel.has(step); ++step) {
       const Tile own = channel.tile(launch.output, step);
       if (is_root)
@@ -19,9 +20,9 @@ R4D_FN void broadcast_chunked(const Launch& launch) {
       if (!is_root) channel.copy(channel.incoming(channel.round.peer(launch.root), own), only(own));
     }
     if (channel.writes_remotely() && !channel.barrier()) return false;
-    // When the kernel ends on any rank, the chunk has reached them all. A fault in this last
-    // barrier poisons nothing, since another rank may already have reported the chunk as complete.
-    channel.barrier();
+    // A progress callback needs the chunk to have reached every rank. A fault in this last barrier
+    // poisons nothing, since another rank may already have reported the chunk as complete.
+    if (has_callbacks) channel.barrier();
     return true;
   });
 }

@@ -1,6 +1,8 @@
-// One short chunk of a broadcast. The root sends it to every peer. Each of those then acknowledges
-// it to all, so that when the kernel ends on any rank, the chunk has reached them all.
-// On the wire: (W - 1) * bytes from the root, and a second trip for the acknowledgements.
+// One short chunk of a broadcast, which the root sends to every peer.
+// On the wire: (W - 1) * bytes from the root, in one trip.
+//
+// If some rank has a progress callback, each peer then acknowledges the chunk to all, in a second
+// trip. When the kernel ends on any rank, the chunk has then reached them all.
 //
 // A block takes whole tiles. The acknowledgement of tile n is pack n from its rank, whose Lamport
 // buffers are otherwise unused. No block waits for one before it has sent all of its own.
@@ -32,17 +34,21 @@ R4D_FN void broadcast_lamport(const Launch& launch) {
   // This load and the round's are in flight together: one memory latency before the first send.
   const u32 first = block() * kTilePacks + thread();
   const Pack head = is_root && first < packs ? array.load(first) : Pack{};
+  const bool has_callbacks = !load_relaxed(&counters_of(launch)->no_host_waited);
   Round<kWorld> round(launch);
   Lamport<kWorld> lamport(round);
   if (is_root) each_pack([&](u32 i) { lamport.send_to_all(i, i == first ? head : array.load(i)); });
   round.start();
   const u32 root = round.peer(launch.root).index;
   if (!is_root) each_pack([&](u32 i) { array.store(i, lamport.receive_from(root, i)); });
+  // The root may have nothing to receive, but every round must wait for the headers.
+  if (is_root && Round<kWorld>::kPollsHeaders) round.await_headers();
 
   // A fault from here on poisons nothing, since another rank may already have reported the chunk as
   // complete.
   round.block_failed();
-  if (!is_root) pdl_trigger();
+  if (!is_root || !has_callbacks) pdl_trigger();
+  if (!has_callbacks) return round.finish();
   round.split_peers([&](u32 index) {
     if (!is_root) each_tile([&](u32 tile) { lamport.send_to(index, tile, Pack{}); });
   });

@@ -93,6 +93,10 @@ R4D_FN u64 control_of_rank(const Launch& launch, u32 rank) {
   return reinterpret_cast<u64>(peer_control<kAnyWorld>(launch, peer_index(rank, launch.rank)));
 }
 
+R4D_FN Counters* counters_of(const Launch& launch) {
+  return reinterpret_cast<Counters*>(launch.counters);
+}
+
 R4D_FN LocalState* local_state(const Launch& launch) {
   return reinterpret_cast<LocalState*>(launch.local_state);
 }

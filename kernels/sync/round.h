@@ -227,7 +227,7 @@ class Round {
     });
   }
 
-  R4D_FN Counters* counters() const { return reinterpret_cast<Counters*>(launch.counters); }
+  R4D_FN Counters* counters() const { return counters_of(launch); }
   R4D_FN u32* unfinished() const { return &counters()->unfinished; }
 
   // The call number, and how many blocks of another launch were still running at the start.

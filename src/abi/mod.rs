@@ -128,7 +128,10 @@ pub struct BarrierArguments {
     /// Whether this rank's host waits for the `BarrierResult`.
     pub awaits_result: u32,
     /// Whether this rank wants the others to stop.
-    pub requests_stop: u32,
+    pub requests_stop: u16,
+    /// Whether the kernel is to do nothing if `Counters::no_host_waited`. The launch before it must
+    /// be a chunk of a broadcast.
+    pub is_for_callbacks: u16,
     /// These must be equal on all ranks.
     pub words: [u64; 5],
 }
@@ -228,6 +231,9 @@ pub struct Counters {
     pub calls: [u32; MAX_BLOCKS],
     /// How many blocks of the current launch have yet to end.
     pub unfinished: u32,
+    /// Whether the last barrier had `awaits_result` on no rank. It is the same on all ranks. After a
+    /// broadcast's first barrier, it means that no rank has a progress callback.
+    pub no_host_waited: u8,
 }
 
 /// Where the sampler's blocks leave their candidates for the last block of each row.

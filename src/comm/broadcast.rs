@@ -3,6 +3,10 @@
 //! A broadcast is a barrier at which the ranks compare their arguments, a launch for each chunk, and a
 //! closing barrier. If every rank has a progress callback, the ranks also pass a barrier after each
 //! callback. They can then stop without harm to the group.
+//!
+//! The closing barrier and the chunks' acknowledgements are there only for callbacks. A rank that has
+//! none cannot know that of its peers when it launches. So the kernels learn it in the first barrier,
+//! and leave those steps out if no rank has one.
 
 use std::ops::ControlFlow;
 
@@ -118,12 +122,13 @@ impl Communicator {
         let words = [root.into(), width << 8 | dtype as u64, numel, budget, start];
 
         let Some(progress) = options.progress else {
-            let arguments = BarrierArguments { words, ..Default::default() };
+            let opening = BarrierArguments { words, ..Default::default() };
+            let closing = BarrierArguments { is_for_callbacks: (start < numel).into(), ..opening };
             return self.in_order(stream, |group| {
-                barrier::launch(group, barrier::usual_kernel(), &arguments, stream)?;
+                barrier::launch(group, barrier::usual_kernel(), &opening, stream)?;
                 chunks.try_for_each(|first| launch_chunk(group, first))?;
                 // A peer may have a callback, and no rank may finish before that has had its say.
-                barrier::launch(group, barrier::usual_kernel(), &arguments, stream)
+                barrier::launch(group, barrier::usual_kernel(), &closing, stream)
             });
         };
         ensure!(
@@ -167,7 +172,9 @@ impl Communicator {
 
     /// Runs a barrier and waits for it. The result says whether every rank waited for it too.
     fn blocking_barrier(&self, words: [u64; 5], stops: bool, stream: Stream) -> Result<bool> {
-        let arguments = BarrierArguments { awaits_result: 1, requests_stop: stops.into(), words };
+        let requests_stop = stops.into();
+        let arguments =
+            BarrierArguments { awaits_result: 1, requests_stop, words, is_for_callbacks: 0 };
         self.in_order(stream, |group| {
             barrier::launch(group, barrier::usual_kernel(), &arguments, stream)
         })?;

@@ -97,7 +97,7 @@ pub unsafe fn launch_rows(
 /// The ranks give different words, and every rank must find that out.
 fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
     let words = [1, 2, 3, test.group.rank.into(), 5];
-    let arguments = BarrierArguments { awaits_result: 1, requests_stop: 0, words };
+    let arguments = BarrierArguments { awaits_result: 1, words, ..Default::default() };
     launch(&test.group, kernel, &arguments, test.stream())?;
     test.expect(kernel, Dtype::U8, &[])?;
     let result = test.group.status.barrier_result();

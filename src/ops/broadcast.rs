@@ -5,7 +5,11 @@ use super::all_gather::to_all_peers;
 use super::arrays::{self, ArrayOp, Input, Output};
 use super::constraint as needs;
 use super::op::Op;
-use super::spec::{KernelSpec, OpSpec, Traffic, ZeroCopy};
+use super::self_test::SelfTest;
+use super::spec::{Kernel, KernelSpec, OpSpec, Traffic, ZeroCopy};
+use super::{array_self_test, barrier};
+use crate::abi::BarrierArguments;
+use crate::error::Result;
 use crate::launch::plan::{self, Protocol, Shots};
 use crate::launch::{Code, sources};
 
@@ -20,14 +24,13 @@ pub static SPEC: OpSpec = OpSpec {
     fallback: |n, _| Traffic::new(n, n, 0.0),
     unfused: None,
     even_form: None,
-    self_test: super::array_self_test::run,
+    self_test,
     kernels: &[
         KernelSpec::new(
             Code::new(&sources::BROADCAST_CHUNKED, Protocol::Flag, Shots::One)
                 .planned_by(plan::from_root),
             "the root's bytes",
-            // The two barriers are launches, and the kernel ends with an acknowledgement.
-            |n, w| Traffic { extra_launches: 2.0, extra_barriers: 1.0, ..to_all_peers(n, w) },
+            traffic,
         )
         .with_zero_copy(ZeroCopy::Output)
         .with_own_symbol(),
@@ -35,9 +38,24 @@ pub static SPEC: OpSpec = OpSpec {
             Code::new(&sources::BROADCAST_LAMPORT, Protocol::Lamport, Shots::One)
                 .planned_by(plan::broadcast_tiles),
             "the root's bytes",
-            // The acknowledgements take about half as long as a launch.
-            |n, w| Traffic { extra_launches: 2.5, ..to_all_peers(n, w) },
+            traffic,
         ),
     ],
     bare_entries: &[],
 };
+
+/// Without a callback. The closing barrier then does nothing, which takes about half a launch.
+fn traffic(bytes: f64, world: f64) -> Traffic {
+    Traffic { extra_launches: 1.5, ..to_all_peers(bytes, world) }
+}
+
+/// The barrier before a chunk decides whether the chunk is acknowledged.
+fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
+    let mut outcome = Ok(());
+    for awaits_result in [0, 1] {
+        let arguments = BarrierArguments { awaits_result, ..Default::default() };
+        barrier::launch(&test.group, barrier::usual_kernel(), &arguments, test.stream())?;
+        outcome = outcome.and(array_self_test::run(test, kernel));
+    }
+    outcome
+}

@@ -1,12 +1,14 @@
 """The chunked broadcast: its budget, progress, resumption and agreement."""
 
 import dataclasses
+import itertools
+import math
 
 import pytest
 
 import r4d
 import reference
-from comm_fixture import Case, Fixture
+from comm_fixture import KERNELS, Case, Fixture
 
 CASE = Case("broadcast", "fp32", 1000, root=1)
 
@@ -60,6 +62,23 @@ def test_progress_and_budgets(every_place):
     every_place.run(progress_and_budgets, 3)
 
 
+def callbacks_come_and_go(me):
+    fixture = Fixture(me)
+    for kernel in KERNELS["broadcast"]:
+        for listeners, numel in itertools.product([(), (0,), (), (1,), (0, 1, 2)], (0, 4, 1000)):
+            seen, listens = [], me.rank in listeners
+            call, verify = fixture.prepare(dataclasses.replace(CASE, numel=numel), kernel)
+            call(max_chunk_bytes=1600, progress=seen.append if listens else None)
+            verify()
+            assert len(seen) == listens * (1 + math.ceil(numel / 400))
+            fixture.check(Case("allreduce", "fp32", 8))
+    fixture.close()
+
+
+def test_the_ranks_with_a_callback_may_change_from_call_to_call(place):
+    place.run(callbacks_come_and_go, 3)
+
+
 def stop_at(chunks, stops):
     def progress(now):
         if stops and now.completed_chunks == chunks:
@@ -91,6 +110,8 @@ def test_a_callback_stops_all_ranks_and_they_resume(place):
 
 def stop_ranks_that_do_not_listen(me, chunks):
     fixture = Fixture(me)
+    # The kernels remember that this one had no callback.
+    fixture.check(CASE)
     call, verify = fixture.prepare(CASE)
     with pytest.raises(KeyError if me.rank == 0 else r4d.PeerFailed):
         call(max_chunk_bytes=1200, progress=stop_at(chunks, True) if me.rank == 0 else None)

@@ -256,8 +256,11 @@ inline Call collective(const Spec& spec, u32 world, const std::map<std::string, 
 inline Call barrier(const std::string& file, u32 world,
                     const std::map<std::string, Body>& kernels) {
   Launch common{};
-  common.tail.barrier = {0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
-  return blank_call(world, instance(file, "fold", world, kernels), common);
+  common.tail.barrier = {0, 0, 0, {random(), 0xfff67f9dffb57fa3, 0, random(), random()}};
+  Call call = blank_call(world, instance(file, "fold", world, kernels), common);
+  // If one rank's host waits, every rank acknowledges the broadcasts that follow.
+  call[below(world)].launch.tail.barrier.awaits_result = one_in(2);
+  return call;
 }
 
 }  // namespace r4d::machine

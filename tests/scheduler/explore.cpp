@@ -32,6 +32,7 @@ class Schedule {
     };
     uses_host_memory =
         one_in(4) ? any_spec(true)->is_in_host_memory : any_spec(false)->is_in_host_memory;
+    const bool no_host_waited = one_in(2);
     for (u32 rank = 0; rank < world_; ++rank) {
       inboxes_[rank] = {u64(allocate(rank, control_bytes(world_))),
                         u64(allocate(rank, world_ * 2 * kScratchBytes + send_buffer_bytes()))};
@@ -42,6 +43,7 @@ class Schedule {
       // As long as the bare entries' `seq`.
       counters_[rank] = reinterpret_cast<Counters*>(allocate(rank, 512 * sizeof(u32)));
       std::fill_n(counters_[rank]->calls, MAX_BLOCKS, first_call_);
+      counters_[rank]->no_host_waited = no_host_waited;
     }
     planned_ = world_ == 1 || one_in(2) ? kNone : Failure(1 + below(kFailures - 1));
     const auto any_call = [&] {

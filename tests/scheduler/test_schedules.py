@@ -40,6 +40,16 @@ BUGS = {
         "sync/flag.h",
         {"step % 2 * launch().channels + channel_": "channel_"},
     ),
+    "a broadcast's root waits for nobody": (
+        ["broadcast_lamport"],
+        "collectives/broadcast_lamport.cu",
+        {"round.await_headers()": "void()"},
+    ),
+    "only the rank with a callback acknowledges a broadcast": (
+        ["barrier_lamport", "broadcast_lamport"],
+        "collectives/barrier_lamport.cu",
+        {"any_awaits |= pack.word[0];": ""},
+    ),
     "readers of a registered input do not acknowledge it": (
         ["allreduce_flag"],
         "collectives/allreduce_flag.cu",
