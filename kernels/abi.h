@@ -362,6 +362,8 @@ struct Launch {
   /// The kernel's number, for fault reports.
   uint8_t kernel;
   uint8_t root;
+  /// The most ranks that may be on one GPU, and so share its link to host memory.
+  uint8_t ranks_per_gpu;
   /// This rank's scratch: two buffers for each peer index. A communicator has a spare pair behind those.
   uint64_t scratch;
   /// Bytes in one scratch buffer.

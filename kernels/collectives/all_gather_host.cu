@@ -11,6 +11,7 @@ R4D_FN void all_gather_host(const Launch& launch) {
       return channel.tile(launch.output + rank * launch.stride, step);
     };
     return channel.one_shot(
+        1,
         [&](u32 step) {
           channel.copy(channel.tile(launch.input, step),
                        channel.own_and_all(step, shard(launch.rank, step)));

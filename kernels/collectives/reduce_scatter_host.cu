@@ -11,6 +11,7 @@ R4D_FN void reduce_scatter_host(const Launch& launch) {
       return channel.tile(launch.input + rank * launch.stride, step);
     };
     return channel.one_shot(
+        channel.round.peers(),
         [&](u32 step) { channel.scatter(step, [&](u32 rank) { return shard(rank, step); }); },
         [&](u32 step) {
           channel.sum(step, shard(launch.rank, step), only(channel.tile(launch.output, step)));

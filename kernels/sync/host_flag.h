@@ -14,6 +14,10 @@
 // write and a read to arrive. So a barrier has two halves, `arrive` and `wait`, and what does not
 // depend on that flag may come between them.
 //
+// Start. If all blocks began together, they would share the link, and no tile could be read until
+// all were written. So each block first idles for as long as PCIe 5 takes to carry the first tiles
+// of the blocks before it. That never leaves a slower link idle, and only speed depends on it.
+//
 // Reuse. Step k has place `k % 3`, and barrier k releases its tiles.
 // - A rank writes them after it has waited in barrier k - 2. Every peer has read the tiles of step
 //   k - 3 before it arrives there.
@@ -85,9 +89,11 @@ class HostChannel : public Tiling<kAnyWorld> {
     return tiles(2, [own, for_all](u32 k) { return k ? own : for_all; });
   }
 
-  // All the steps of a one-shot. The result is false after a fault.
+  // All the steps of a one-shot, in which `send` writes `sent_tiles` over the link. The result is
+  // false after a fault.
   template <class Send, class Receive>
-  R4D_FN bool one_shot(Send send, Receive receive) {
+  R4D_FN bool one_shot(u32 sent_tiles, Send send, Receive receive) {
+    await_turn(sent_tiles);
     R4D_ROLLED
     for (u32 step = 0;; ++step) {
       bool passed = true;
@@ -110,6 +116,7 @@ class HostChannel : public Tiling<kAnyWorld> {
   // the last step need one more barrier, and are gathered after that.
   template <class Send, class Sum, class Gather>
   R4D_FN bool two_shot(Send send, Sum sum, Gather gather) {
+    await_turn(round.peers());
     R4D_ROLLED
     for (u32 step = 0, sent = 0;; ++step) {
       const auto writes = [&] {
@@ -139,6 +146,16 @@ class HostChannel : public Tiling<kAnyWorld> {
     copy_each(
         list_, round.peers(), [&](u32 index) { return source(round.peer_at_index(index)); },
         [&](u32 index) { return target(round.peer_at_index(index)); });
+  }
+
+  // See "Start" above.
+  R4D_FN void await_turn(u32 sent_tiles) const {
+    // What PCIe 5 carries during one `idle_briefly`.
+    constexpr u32 kIdlePacks = 2048;
+    if (channel_ != block()) return;
+    const u32 ahead = block() * round.launch.ranks_per_gpu * sent_tiles * round.launch.tile_packs;
+    R4D_ROLLED
+    for (u32 packs = kIdlePacks; packs <= ahead; packs += kIdlePacks) idle_briefly();
   }
 
   // Calls both, in the order of "Overlap" above.

@@ -404,6 +404,8 @@ pub struct Launch {
     /// The kernel's number, for fault reports.
     pub kernel: u8,
     pub root: u8,
+    /// The most ranks that may be on one GPU, and so share its link to host memory.
+    pub ranks_per_gpu: u8,
     /// This rank's scratch: two buffers for each peer index. A communicator has a spare pair behind those.
     pub scratch: u64,
     /// Bytes in one scratch buffer.

@@ -99,6 +99,7 @@ impl Group<'_> {
     ) -> usize {
         let (own, peers) = (self.rank as usize, self.inboxes.len() - 1);
         (launch.rank, launch.world) = (self.rank as u8, self.world() as u8);
+        launch.ranks_per_gpu = self.ranks_per_gpu as u8;
         (launch.control, launch.scratch) = (self.inboxes[own].control, self.inboxes[own].scratch);
         launch.lamport_kib = (self.lamport_bytes >> 10) as u16;
         (launch.scratch_bytes, launch.multicast) = (self.scratch_bytes, self.multicast);
