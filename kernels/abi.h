@@ -96,6 +96,12 @@ constexpr static const uint16_t FENCES_ROUNDS = 8;
 /// In `Launch::options`: a launch gives its PDL trigger at once. See `EarlyTrigger`.
 constexpr static const uint16_t TRIGGERS_EARLY = 16;
 
+/// In `Launch::options`: the norm has a residual in and out, 16-bit weights, and no fp8.
+constexpr static const uint16_t HAS_PLAIN_NORM = 32;
+
+/// In `Launch::options`: a Lamport kernel has so many warps that they must not all poll the call headers.
+constexpr static const uint16_t HAS_LARGE_BLOCKS = 64;
+
 /// A wait reached its deadline.
 constexpr static const uint8_t FAULT_TIMEOUT = 1;
 
@@ -326,21 +332,20 @@ union Tail {
 /// The one argument of every kernel.
 ///
 /// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
-/// Lamport call needs comes first. Each 200 bytes that the driver copies cost the host as much, so
-/// the tail is packed, and the driver gets only the part that is used.
+/// Lamport call needs comes first. On Hopper the first line ends before `output`, and has all that the
+/// first loads need. Each 200 bytes that the driver copies cost the host 0.1 microseconds too, so the
+/// tail is packed, and the driver gets only the part that is used.
 struct Launch {
   uint64_t input;
-  uint64_t output;
-  /// The length of the message; if the op has a shard for each rank, of one shard.
-  uint64_t bytes;
-  /// Bytes from one shard to the next.
-  uint64_t stride;
-  /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
-  uint64_t signature;
   /// This rank's `Counters`.
   uint64_t counters;
   /// This rank's `Control`.
   uint64_t control;
+  /// The length of the message; if the op has a shard for each rank, of one shard.
+  uint64_t bytes;
+  /// Bytes from one shard to the next. The norm has the bytes of a row here, and the number of rows
+  /// in the high half.
+  uint64_t stride;
   uint8_t rank;
   uint8_t world;
   Dtype dtype;
@@ -349,6 +354,9 @@ struct Launch {
   uint16_t options;
   /// The payload in one Lamport buffer, in KiB.
   uint16_t lamport_kib;
+  uint64_t output;
+  /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
+  uint64_t signature;
   /// By peer index, if there are few enough peers.
   Outbox outboxes[NEAR_OUTBOXES];
   /// Packs that a channel sends to each peer in one step.

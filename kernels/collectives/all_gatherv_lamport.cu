@@ -40,7 +40,7 @@ R4D_FN void all_gatherv_lamport(const Launch& launch) {
     const ShardPack<kWorld> own = Place<kWorld>(launch, i).own();
     if (own.exists()) lamport.send_to_all(i, mine(i, own));
   });
-  round.start();
+  round.start(has_large_blocks(launch));
 
   share.each([&](u32 i) {
     const Place<kWorld> place(launch, i);

@@ -21,8 +21,8 @@ R4D_FN void barrier_lamport(const Launch& launch) {
   R4D_SHARED BarrierResult results[kPacks];
   u8* no_host_waited = &counters_of(launch)->no_host_waited;
 
-  // The launch before this one only reads that word, and triggers after its own `pdl_wait`. It has
-  // heard from every peer by then, so the next launch may start too.
+  // The launch before this one only reads that byte, and triggers after its own `pdl_wait`. This
+  // one will wait for no peer, so it may pass that trigger on.
   const bool is_needless = call.is_for_callbacks && load_relaxed(no_host_waited);
   if (is_needless) pdl_trigger();
   pdl_wait();

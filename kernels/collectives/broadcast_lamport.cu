@@ -42,7 +42,7 @@ R4D_FN void broadcast_lamport(const Launch& launch) {
   const u32 root = round.peer(launch.root).index;
   if (!is_root) each_pack([&](u32 i) { array.store(i, lamport.receive_from(root, i)); });
   // The root may have nothing to receive, but every round must wait for the headers.
-  if (is_root && Round<kWorld>::kPollsHeaders) round.await_headers();
+  if (is_root && Round<kWorld>::kHasFewPeers) round.await_headers();
 
   // A fault from here on poisons nothing, since another rank may already have reported the chunk as
   // complete.

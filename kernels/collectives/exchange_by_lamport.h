@@ -38,7 +38,7 @@ R4D_FN void exchange_by_lamport(const Launch& launch, ThreadPacks<kWorld> share,
       }
     }
   });
-  round.start();
+  round.start(has_large_blocks(launch));
 
   share.each([&](u32 i) { take(lamport, i, i == share.first ? head : load(launch.rank, i)); });
   then(lamport);

@@ -22,7 +22,7 @@ R4D_FN void gather_by_lamport(const Launch& launch, Store store) {
     lamport.send_to_all(i, mine);
     if (!kMulticast) store(round.rank(), i, mine);
   });
-  round.start();
+  round.start(has_large_blocks(launch));
 
   share.each([&](u32 i) {
     if (lamport.receive(i, [&](u32 rank, Pack pack) { store(rank, i, pack); })) return;

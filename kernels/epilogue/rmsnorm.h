@@ -78,13 +78,15 @@ struct NormSharedMemory {
   Pack row[kNormLoops<kWorld> ? NORM_ROW_PACKS : 1];
 };
 
-// Whether a launch is that of most decode steps: a row for each cluster, a residual in and out,
-// 16-bit weights, and no fp8. The tests for all else would cost it a fifth of its time.
-R4D_FN bool is_plain_norm(const r4d_rmsnorm& call) {
-  return (u32(call.rows) == clusters()) & (call.residual != nullptr) &
-         (call.residual_out != nullptr) &
-         !(u64(call.scale_out) | u64(call.scale) | call.fp32_weight);
+// Whether a launch is that of most decode steps: `HAS_PLAIN_NORM`, and a row for each cluster. The
+// tests for all else would cost it a fifth of its time.
+R4D_FN bool is_plain_norm(const Launch& launch) {
+  return bool(launch.options & HAS_PLAIN_NORM) &
+         (u32(launch.stride >> 32) * cluster_blocks() == blocks());
 }
+
+R4D_FN u32 row_packs(const Launch& launch) { return u32(launch.stride) / PACK_BYTES; }
+R4D_FN u32 thread_in_cluster() { return block_in_cluster() * threads() + thread(); }
 
 // A cluster takes whole rows. Every thread must make each call.
 template <u32 kWorld, class Type, bool kIsPlain>
@@ -93,14 +95,13 @@ class RmsNorm {
   static constexpr bool kLoops = kNormLoops<kWorld>;
   using Shared = NormSharedMemory<kWorld>;
 
-  // It may come before `pdl_wait`.
-  R4D_FN RmsNorm(const NormArguments& arguments, Shared& shared)
-      : packs(u32(arguments.call.cols) / 8),
-        first(block_in_cluster() * threads() + thread()),
+  R4D_FN RmsNorm(const Launch& launch, Shared& shared)
+      : packs(row_packs(launch)),
+        first(thread_in_cluster()),
         first_row(cluster()),
-        call_(arguments.call),
-        multiplies_(arguments.multiplies),
-        eps_(arguments.eps),
+        call_(launch.tail.norm.call),
+        multiplies_(launch.tail.norm.multiplies),
+        eps_(launch.tail.norm.eps),
         shared_(shared) {
     shared.stats.prepare(segments());
   }
@@ -111,8 +112,6 @@ class RmsNorm {
     if constexpr (!kLoops) load(row, least(first, packs - 1));
     static_scale_ = !kIsPlain && call_.scale ? load_local(call_.scale) : 1;
   }
-  // It must come between the constructor and the first `finish_row`.
-  R4D_FN void await_cluster() { shared_.stats.await_cluster(); }
 
   // The cluster's next row, or 0 if there is none.
   R4D_FN u32 row_after(u32 row) const {
@@ -132,12 +131,15 @@ class RmsNorm {
   template <class SumOf>
   R4D_FN void finish_row(u32 row, SumOf sum_of) {
     WeightedPack<Type> part;
+    if (kLoops) shared_.stats.await_cluster();
     each_segment([&](u32 k) {
       Pack sum{};
       if constexpr (kLoops) load(row, least(k, packs - 1));
       if (k < packs) sum = sum_of(k);
       if (kLoops && k < packs) shared_.row[k] = sum;
       part = weighted(k, sum);
+      // After the exchange, the cluster's other blocks have long been ready.
+      if (!kLoops) shared_.stats.await_cluster();
       shared_.stats.template add<!kIsPlain>(k / kWarpSize, segments(),
                                             k < packs ? part.stats : RowStats{});
     });

@@ -24,13 +24,13 @@ struct alignas(8) RowStats {
 // blocks may take only one row.
 class RowStatsTable {
  public:
-  // This touches only shared memory, so it may come before `pdl_wait`.
   R4D_FN void prepare([[maybe_unused]] u32 segments) {
 #if R4D_HAS_CLUSTERS
     if (cluster_blocks() == 1) return;
     inbox_.expect(segments * sizeof(RowStats));
 #endif
   }
+  // It must come once for each row, before any `add`.
   R4D_FN void await_cluster() {
 #if R4D_HAS_CLUSTERS
     if (cluster_blocks() > 1) inbox_.await_cluster();

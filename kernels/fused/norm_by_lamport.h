@@ -17,8 +17,9 @@ class OneShotRows {
   R4D_FN OneShotRows(RoundType& round, u32 packs) : lamport_(round), packs_(packs) {}
 
   R4D_FN void send(u32 row, u32 k, Pack mine) { lamport_.send_to_all(row * packs_ + k, mine); }
-  R4D_FN Pack sum(u32 row, u32 k, Pack mine) {
-    return lamport_.template reduce<Sum<Type>>(row * packs_ + k, mine);
+  template <class... Reload>
+  R4D_FN Pack sum(u32 row, u32 k, Pack mine, Reload... reload) {
+    return lamport_.template reduce<Sum<Type>>(row * packs_ + k, mine, reload...);
   }
 
  private:
@@ -26,30 +27,36 @@ class OneShotRows {
   const u32 packs_;
 };
 
-template <u32 kWorld, class Norm, class Exchange>
+// Pack `k` of a row of the input. This needs only the first cache line of the launch.
+template <u32 kWorld>
+R4D_FN Pack input_pack(const Launch& launch, u32 row, u32 k) {
+  const void* input = reinterpret_cast<const void*>(launch.input);
+  return RowArray<kWorld>::load(input, row * row_packs(launch) + k);
+}
+
+// Where a thread has one pack of a row, it loads that ahead.
+template <u32 kWorld>
+R4D_FN Pack load_head(const Launch& launch, u32 row) {
+  if (kNormLoops<kWorld>) return {};
+  return input_pack<kWorld>(launch, row, least(thread_in_cluster(), row_packs(launch) - 1));
+}
+
+template <u32 kWorld, class Type, class Exchange, bool kIsPlain>
 R4D_FN void sum_and_normalise(const Launch& launch, NormSharedMemory<kWorld>& shared) {
-  Norm norm(launch.tail.norm, shared);
-  const auto input = [&](u32 row, u32 k) {
-    return RowArray<kWorld>::load(launch.tail.norm.call.inp, row * norm.packs + k);
-  };
-
-  // Where a thread has one pack of a row, it loads that ahead.
-  const auto load_head = [&](u32 row) {
-    return Norm::kLoops ? Pack{} : input(row, least(norm.first, norm.packs - 1));
-  };
-
   pdl_wait();
   // This load and the round's are in flight together: one memory latency before the first send.
-  u32 row = norm.first_row;
-  Pack head = load_head(row);
-  const auto mine = [&](u32 k) { return Norm::kLoops ? input(row, k) : head; };
+  // All else that the kernel prepares comes after them, and hides in that time.
+  Pack head = load_head<kWorld>(launch, cluster());
   typename Exchange::RoundType round(launch);
+  RmsNorm<kWorld, Type, kIsPlain> norm(launch, shared);
+  const auto input = [&](u32 row, u32 k) { return input_pack<kWorld>(launch, row, k); };
+  u32 row = norm.first_row;
+  const auto mine = [&](u32 k) { return kNormLoops<kWorld> ? input(row, k) : head; };
   Exchange exchange(round, norm.packs);
   norm.each_pack([&](u32 k) { exchange.send(row, k, mine(k)); });
   R4D_ROLLED
   for (u32 later = row; R4D_RARELY((later = norm.row_after(later)) > 0);)
     norm.each_pack([&](u32 k) { exchange.send(later, k, input(later, k)); });
-  norm.await_cluster();
   round.start();
   if constexpr (Exchange::kRelays) {
     u32 next = row;
@@ -64,11 +71,19 @@ R4D_FN void sum_and_normalise(const Launch& launch, NormSharedMemory<kWorld>& sh
   }
   R4D_ROLLED
   for (;;) {
-    norm.start_loads(row);
-    norm.finish_row(row, [&](u32 k) { return exchange.sum(row, k, mine(k)); });
+    const auto start_loads = [&] { norm.start_loads(row); };
+    start_loads();
+    norm.finish_row(row, [&](u32 k) {
+      // Only the plain one-shot would spill those loads.
+      if constexpr (!kIsPlain || Exchange::kRelays) {
+        return exchange.sum(row, k, mine(k));
+      } else {
+        return exchange.sum(row, k, head, start_loads);
+      }
+    });
     row = norm.row_after(row);
     if (!R4D_RARELY(row > 0)) break;
-    head = load_head(row);
+    head = load_head<kWorld>(launch, row);
     sync_block();
   }
   round.finish();
@@ -82,11 +97,13 @@ R4D_FN void norm_by_lamport(const Launch& launch) {
   if constexpr (kNormLoops<kWorld>) reload_fields_of(launch);
 #if R4D_HAS_CLUSTERS
   // A second copy of the body is worth its size only where it has been timed.
-  if (!kNormLoops<kWorld> && is_plain_norm(launch.tail.norm.call))
-    return sum_and_normalise<kWorld, RmsNorm<kWorld, Type, !kNormLoops<kWorld>>, Exchange>(launch,
-                                                                                           shared);
+  if constexpr (!kNormLoops<kWorld>) {
+    if (R4D_RARELY(!is_plain_norm(launch)))
+      return sum_and_normalise<kWorld, Type, Exchange, false>(launch, shared);
+    return sum_and_normalise<kWorld, Type, Exchange, true>(launch, shared);
+  }
 #endif
-  sum_and_normalise<kWorld, RmsNorm<kWorld, Type, false>, Exchange>(launch, shared);
+  sum_and_normalise<kWorld, Type, Exchange, false>(launch, shared);
 }
 
 }  // namespace r4d

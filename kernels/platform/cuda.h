@@ -36,8 +36,8 @@ R4D_FN u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value,
 R4D_FN u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 
 // Programmatic dependent launch (PDL). A kernel may start before its predecessor in the stream has
-// ended. Until `pdl_wait` returns, it must touch no memory that another kernel may be using.
-// `pdl_trigger` lets the next one start.
+// ended. Until `pdl_wait` returns, it may read only what no running kernel writes, and write only
+// shared memory. `pdl_trigger` lets the next one start.
 R4D_FN void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -122,6 +122,23 @@ class ClusterInbox {
 // Makes the compiler load each field of the argument where it is used. Otherwise nvcc loads the
 // fields once, ahead of the loops, which is faster until it has to spill registers for them.
 R4D_FN void reload_fields_of(const Launch& launch) { asm volatile("" ::"l"(&launch)); }
+
+// Brings the first `kBytes` of the argument, but for its first line, into the SM's two constant
+// caches. That is free while the thread waits for a load from memory.
+#define R4D_HAS_ARGUMENT_CACHE 1
+template <u32 kBytes>
+R4D_FN void preload(const Launch& launch) {
+  constexpr u32 kLineWords = 16;
+  const u32* words = reinterpret_cast<const u32*>(&launch);
+  u32 all = 0;
+  // One cache serves constant addresses, and the other serves computed ones. `threadIdx.y` is 0.
+  R4D_UNROLL
+  for (int i = kBytes / 4 - 1; i >= 12; i -= kLineWords) all ^= words[i + threadIdx.y];
+  R4D_UNROLL
+  for (int i = kBytes / 4 - 1; i >= 12; i -= kLineWords) all ^= words[i];
+  // `all` is 0, so this does nothing. But the compiler must keep the loads for it.
+  asm volatile("{ .reg .pred never; setp.ne.u32 never, %0, 0; @never pmevent 0; }" ::"r"(all));
+}
 
 // Memory that only this rank touches, or whose value at the start of the launch will do.
 template <class T>

@@ -43,6 +43,15 @@ struct Floats {
 #include "platform/cpu.h"
 #endif
 
+#if !R4D_HAS_ARGUMENT_CACHE
+namespace r4d {
+
+template <u32 kBytes>
+R4D_FN void preload(const Launch&) {}
+
+}  // namespace r4d
+#endif
+
 #if !R4D_HAS_CLUSTERS
 namespace r4d {
 

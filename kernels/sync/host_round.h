@@ -53,7 +53,7 @@ class HostRound : public Round<kAnyWorld> {
 
   // Every thread must call it once, before its first wait. A kernel's first sends may come before
   // it. It takes the last 64 threads of the last block some microseconds.
-  R4D_FN void start() {
+  R4D_FN void start(bool = false) {
     announce();
     if (!failed()) clear(number + HOST_SEGMENT_COPIES / 2);
     sync_block();

@@ -126,11 +126,12 @@ class Lamport {
   // a fault it returns false, and the packs that `take` got are worthless.
   template <class Take>
   R4D_FN bool receive(u32 i, Take take) {
-    each_batch(i, [&](u32 first, const Pack* got) {
+    const auto take_batch = [&](u32 first, const Pack* got) {
       in_batch(first, [&](u32 k, u32 sender) {
         take(rank_of_sender<kMulticast>(round_.launch, sender), masked(got[k]));
       });
-    });
+    };
+    each_batch(i, [] {}, take_batch);
     return !round_.failed();
   }
 
@@ -200,6 +201,12 @@ class Lamport {
   // The reduction of pack `i` of every rank, where `mine` is this rank's. After a fault, poison.
   template <class Reducer>
   R4D_FN Pack reduce(u32 i, Pack mine) {
+    return reduce<Reducer>(i, mine, [] {});
+  }
+  // `reload` runs after a long wait. It may load again what the caller holds in registers, which
+  // the compiler then need not spill ahead of every wait.
+  template <class Reducer, class Reload>
+  R4D_FN Pack reduce(u32 i, Pack mine, Reload reload) {
     const Launch& launch = round_.launch;
     // The operands must be added in rank order, and `mine` comes after this many others. Rank 0
     // starts with x1 op x0, which has the same bits as x0 op x1.
@@ -213,11 +220,11 @@ class Lamport {
     Pack result;
     if constexpr (kWorld == kAnyWorld) {
       Reducer total;
-      each_batch(i, [&](u32 first, const Pack* got) { add_batch(total, first, got); });
+      each_batch(i, reload, [&](u32 first, const Pack* got) { add_batch(total, first, got); });
       if (senders() == 0) total.add(launch, mine);
       result = total.result(launch);
     } else {
-      each_batch(i, [&](u32, const Pack* got) {
+      each_batch(i, reload, [&](u32, const Pack* got) {
         result = with_dtype<Reducer>(launch, [&](auto total) {
           add_batch(total, 0, got);
           return total.result(launch);
@@ -240,13 +247,18 @@ class Lamport {
 
   // Waits for pack `i` of one batch of senders after another, and calls `take(first, packs)` for
   // each batch. The packs are still masked.
-  template <class Take>
-  R4D_FN void each_batch(u32 i, Take take) {
+  template <class Reload, class Take>
+  R4D_FN void each_batch(u32 i, Reload reload, Take take) {
     R4D_ROLLED
     for (u32 first = 0; first < (kWorld == kAnyWorld ? senders() : 1); first += kBatch) {
       const u32 end = kWorld == kAnyWorld ? least(first + kBatch, senders()) : senders();
       Pack got[kBatch];
-      round_.wait([&] { return poll(first, i, got); }, long_wait(first, end, i));
+      const auto wait_long = [&](u32 call, u32 others) {
+        const bool has_come = long_wait(first, end, i)(call, others);
+        reload();
+        return has_come;
+      };
+      round_.wait([&] { return poll(first, i, got); }, wait_long);
       // Every peer is running, so waiting successors can no longer keep one from starting.
       if (end == senders()) pdl_trigger();
       has_headers_ = true;

@@ -1,5 +1,6 @@
 // A round is one launch on every rank. This file has the state that carries over from round to
-// round: the call number, which counts rounds and not API calls, and the sticky error.
+// round: the call number, which counts rounds and not API calls, and the sticky error. The only
+// launch that is no round is a broadcast's closing barrier, when all ranks leave that out.
 //
 // Call headers. Each launch first sends every peer a header: the call's signature (length, kernel,
 // dtype and reduction) and the low bits of the call number. A rank uses nothing from a peer until
@@ -41,15 +42,17 @@
 
 namespace r4d {
 
+R4D_FN bool has_large_blocks(const Launch& launch) { return launch.options & HAS_LARGE_BLOCKS; }
+
 // Each thread has its own `Round`. Threads learn of a fault at different times, so whether a thread
 // reaches a block-wide barrier must never depend on `failed()`.
 template <u32 kWorld>
 class Round {
  public:
-  // With a few peers, every thread polls the headers together with its Lamport payload. With more,
-  // those polls would crowd the headers' cache line. So the headers go first, and one thread of
-  // each block waits for each.
-  static constexpr bool kPollsHeaders = kWorld != kAnyWorld && kWorld != kUpToEight;
+  // With a few peers and a short message, every thread polls the headers together with its Lamport
+  // payload. Otherwise those polls would crowd the headers' cache line. So one thread of each block
+  // first waits for each header. With many peers, the headers are also sent before the payload.
+  static constexpr bool kHasFewPeers = kWorld != kAnyWorld && kWorld != kUpToEight;
 
   // It must follow `pdl_wait`. A kernel's own first loads should come before it.
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
@@ -59,12 +62,12 @@ class Round {
     if (launch.options & TRIGGERS_EARLY) pdl_trigger();
     // A `Fault` has its kind in the low half.
     failed_ = u32(abort_flag);
-    if (!kPollsHeaders) send_header();
+    if (!kHasFewPeers) send_header();
   }
 
   // Every thread must call it before it waits. A kernel's first sends may come before it.
   R4D_FN void announce() {
-    if (kPollsHeaders) send_header();
+    if (kHasFewPeers) send_header();
     // Nothing needs the result before a long wait, `block_failed` or `finish`. The first thread
     // comes to one of those whenever its block waits.
     if ((block() == 0) & (thread() == 0)) others_ = add_local(unfinished(), blocks());
@@ -88,10 +91,16 @@ class Round {
     while ((i += threads() * blocks()) < MAX_BLOCKS) store_local(counters()->calls + i, call_);
   }
 
-  // What a Lamport kernel does between its sends and its first receive.
-  R4D_FN void start() {
+  // What a Lamport kernel does between its sends and its first receive. A kernel that may get a
+  // long message passes `has_large_blocks`.
+  R4D_FN void start(bool is_long = false) {
     announce();
-    kPollsHeaders ? sync_block() : await_headers();
+    polls_headers_ = !R4D_RARELY(is_long);
+    if constexpr (kHasFewPeers) {
+      polls_headers_ ? sync_block() : await_headers_compactly();
+    } else {
+      await_headers();
+    }
     count_call();
   }
 
@@ -123,9 +132,9 @@ class Round {
   // Whether a peer has begun this same call.
   R4D_FN bool has_header_from(u32 index) const { return has_header(launch, call_, index); }
 
-  // Without `kPollsHeaders`, `await_headers` has seen to that.
+  // If the threads do not poll them, `start` has seen to that.
   R4D_FN bool has_all_headers() const {
-    if constexpr (!kPollsHeaders) return true;
+    if (!kHasFewPeers || !polls_headers_) return true;
     bool all = kWorld % 2 || has_header_from(kWorld - 2);
     if constexpr (kWorld > 2) {
       const Pack* pair = reinterpret_cast<const Pack*>(control()->headers[parity()]);
@@ -159,7 +168,7 @@ class Round {
 
   // A block-wide barrier, after which all threads have failed or none has.
   R4D_FN bool block_failed() {
-    if (R4D_RARELY(int32_t(others_) > 0)) fail(FAULT_OVERLAP, rank());
+    if (R4D_RARELY(int32_t(others_) > 0)) raise_found(launch, call_, others_), failed_ = true;
     return failed_ = any_in_block(failed_);
   }
   R4D_FN bool failed() const { return failed_; }
@@ -214,6 +223,18 @@ class Round {
   }
 
  private:
+  // `await_headers` in few instructions, since short calls must jump over them.
+  R4D_FN void await_headers_compactly() {
+    each_header([&](u32 index) {
+      if (failed_) return;
+      R4D_ROLLED
+      for (u32 polls = 0; polls < kPollsPerCheck; relax(++polls)) {
+        if (has_header_from(index)) return;
+      }
+      failed_ = !wait_for_words(launch, call_, others_, index, nullptr, 0, 0);
+    });
+    block_failed();
+  }
   // The last threads have the least else to do.
   template <class Visit>
   R4D_FN void each_header(Visit visit) const {
@@ -232,7 +253,7 @@ class Round {
 
   // The call number, and how many blocks of another launch were still running at the start.
   u32 call_, others_ = 0;
-  bool failed_;
+  bool failed_, polls_headers_ = true;
 };
 
 }  // namespace r4d

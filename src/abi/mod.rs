@@ -70,6 +70,10 @@ pub const FENCES_ZERO_COPY: u16 = 4;
 pub const FENCES_ROUNDS: u16 = 8;
 /// In `Launch::options`: a launch gives its PDL trigger at once. See `EarlyTrigger`.
 pub const TRIGGERS_EARLY: u16 = 16;
+/// In `Launch::options`: the norm has a residual in and out, 16-bit weights, and no fp8.
+pub const HAS_PLAIN_NORM: u16 = 32;
+/// In `Launch::options`: a Lamport kernel has so many warps that they must not all poll the call headers.
+pub const HAS_LARGE_BLOCKS: u16 = 64;
 
 /// A wait reached its deadline.
 pub const FAULT_TIMEOUT: u8 = 1;
@@ -366,23 +370,22 @@ pub union Tail {
 /// The one argument of every kernel.
 ///
 /// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
-/// Lamport call needs comes first. Each 200 bytes that the driver copies cost the host as much, so
-/// the tail is packed, and the driver gets only the part that is used.
+/// Lamport call needs comes first. On Hopper the first line ends before `output`, and has all that the
+/// first loads need. Each 200 bytes that the driver copies cost the host 0.1 microseconds too, so the
+/// tail is packed, and the driver gets only the part that is used.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub input: u64,
-    pub output: u64,
-    /// The length of the message; if the op has a shard for each rank, of one shard.
-    pub bytes: u64,
-    /// Bytes from one shard to the next.
-    pub stride: u64,
-    /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
-    pub signature: u64,
     /// This rank's `Counters`.
     pub counters: u64,
     /// This rank's `Control`.
     pub control: u64,
+    /// The length of the message; if the op has a shard for each rank, of one shard.
+    pub bytes: u64,
+    /// Bytes from one shard to the next. The norm has the bytes of a row here, and the number of rows
+    /// in the high half.
+    pub stride: u64,
     pub rank: u8,
     pub world: u8,
     pub dtype: Dtype,
@@ -391,6 +394,9 @@ pub struct Launch {
     pub options: u16,
     /// The payload in one Lamport buffer, in KiB.
     pub lamport_kib: u16,
+    pub output: u64,
+    /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
+    pub signature: u64,
     /// By peer index, if there are few enough peers.
     pub outboxes: [Outbox; NEAR_OUTBOXES],
     /// Packs that a channel sends to each peer in one step.

@@ -4,7 +4,9 @@ use super::code::Code;
 use super::group::{Group, MAX_ARGUMENT_BYTES};
 use super::plan::{self, Protocol, Work};
 use super::signature::signature;
-use crate::abi::{EXCHANGES_ADDRESSES, Launch, MAX_RANKS, Mappings, TRIGGERS_EARLY};
+use crate::abi::{
+    EXCHANGES_ADDRESSES, HAS_LARGE_BLOCKS, Launch, MAX_RANKS, Mappings, TRIGGERS_EARLY,
+};
 use crate::dtype::{Dtype, Reduce};
 use crate::error::Result;
 use crate::platform::Stream;
@@ -116,6 +118,8 @@ impl Group<'_> {
             let work = Work { protocol, shots, bytes: launch.bytes, rows, cols, full_shards };
             let plan = (code.plan)(&limits, &work);
             (launch.channels, launch.tile_packs) = (plan.channels, plan.tile_packs);
+            launch.options &= !HAS_LARGE_BLOCKS;
+            launch.options |= if plan.has_large_blocks { HAS_LARGE_BLOCKS } else { 0 };
             let fixed_world = (may_be_fixed && !plan.has_loops).then_some(self.world());
             let function = self.program.instance(source, dtype, reduce, fixed_world)?;
             // SAFETY: the plan fits the group's buffers, and the caller vouches for the rest.

@@ -7,8 +7,8 @@ use super::self_test::SelfTest;
 use super::spec::{BareEntry, Kernel, KernelSpec, OpSpec};
 use super::{allreduce, barrier};
 use crate::abi::{
-    Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, NORM_SEGMENT_PACKS, NormArguments, PACK_BYTES,
-    r4d_rmsnorm,
+    HAS_PLAIN_NORM, Launch, NORM_GROUP_PACKS, NORM_ROW_PACKS, NORM_SEGMENT_PACKS, NormArguments,
+    PACK_BYTES, r4d_rmsnorm,
 };
 use crate::dtype::Dtype;
 use crate::error::{Result, ensure};
@@ -247,6 +247,11 @@ impl Arguments for Checked {
             scale_out: call.scale_out.wrapping_byte_add(skip(call.scale_out.is_null(), scales)),
             ..call
         };
+        (launch.input, launch.stride) = (call.inp as u64, rows << 32 | wide);
+        let has_residuals = !call.residual.is_null() && !call.residual_out.is_null();
+        if has_residuals && call.fp32_weight == 0 && !is_fp8(&call) {
+            launch.options |= HAS_PLAIN_NORM;
+        }
         launch.tail.norm =
             NormArguments { call, multiplies: self.multiplies.into(), eps: call.eps as f32 };
     }

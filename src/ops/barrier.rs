@@ -1,5 +1,5 @@
 //! Barrier: no rank's kernel ends before every rank's has begun. The ranks also compare a few words,
-//! with which other ops check their arguments.
+//! with which other ops check their arguments. A launch that `is_for_callbacks` may do nothing.
 
 use super::constraint as needs;
 use super::op::Op;

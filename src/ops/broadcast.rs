@@ -9,6 +9,7 @@ use super::self_test::SelfTest;
 use super::spec::{Kernel, KernelSpec, OpSpec, Traffic, ZeroCopy};
 use super::{array_self_test, barrier};
 use crate::abi::BarrierArguments;
+use crate::dtype::Dtype;
 use crate::error::Result;
 use crate::launch::plan::{self, Protocol, Shots};
 use crate::launch::{Code, sources};
@@ -49,13 +50,16 @@ fn traffic(bytes: f64, world: f64) -> Traffic {
     Traffic { extra_launches: 1.5, ..to_all_peers(bytes, world) }
 }
 
-/// The barrier before a chunk decides whether the chunk is acknowledged.
+/// The barrier before a chunk decides whether the chunk is acknowledged, and the closing barrier runs.
 fn self_test(test: &mut SelfTest, kernel: Kernel) -> Result<()> {
     let mut outcome = Ok(());
     for awaits_result in [0, 1] {
-        let arguments = BarrierArguments { awaits_result, ..Default::default() };
-        barrier::launch(&test.group, barrier::usual_kernel(), &arguments, test.stream())?;
+        let opening = BarrierArguments { awaits_result, ..Default::default() };
+        barrier::launch(&test.group, barrier::usual_kernel(), &opening, test.stream())?;
         outcome = outcome.and(array_self_test::run(test, kernel));
+        let closing = BarrierArguments { is_for_callbacks: 1, ..opening };
+        barrier::launch(&test.group, barrier::usual_kernel(), &closing, test.stream())?;
+        test.expect(kernel, Dtype::U8, &[])?;
     }
     outcome
 }

@@ -87,6 +87,11 @@ def two_streams(me):
         call, _ = fixture.prepare(case, name)
         streams.overlap(call, fixture.comm.check, in_graphs=True)
         fixture.close()
+    # Large blocks wait for the call headers in a way of their own.
+    fixture = Fixture(me)
+    call, _ = fixture.prepare(Case("allreduce", "bf16", 160 * KIB), "allreduce_lamport")
+    streams.overlap(call, fixture.comm.check, in_graphs=True)
+    fixture.close()
 
 
 def test_two_streams_that_replay_or_two_threads_that_call_at_once(place):

@@ -80,6 +80,7 @@ inline Call blank_call(u32 world, const std::string& symbol, const Launch& commo
     const u32 most = common.channels ? common.channels : std::clamp(packs / threads, 1u, 3u);
     call.push_back({symbol, common, 1 + below(most), threads, {}});
     call.back().launch.rank = rank;
+    if (one_in(3)) call.back().launch.options |= HAS_LARGE_BLOCKS;
   }
   return call;
 }

@@ -133,7 +133,7 @@ inline Call normalised_sum(const Spec& spec, u32 world,
       spec.shots == 1 ? 2 * cols : (2 * cols + turn - 1) / turn * 2 * turn / world;
   const u32 rows = 1 + below(std::min(4u, kLamportBytes / row_bytes));
   Launch common{};
-  common.bytes = 2 * rows * cols;
+  common.bytes = 2 * rows * cols, common.stride = u64{rows} << 32 | 2 * cols;
   const std::vector<float> residual = small_numbers(rows * cols), weight = small_numbers(cols);
   std::vector<std::vector<float>> inputs;
   std::vector<float> sum = residual, normed;

@@ -101,7 +101,7 @@ BUGS = {
     "the next row overwrites a row that is still being converted": (
         ["allreduce_rmsnorm_lamport"],
         "fused/norm_by_lamport.h",
-        {"load_head(row);\n    sync_block();": "load_head(row);"},
+        {"(launch, row);\n    sync_block();": "(launch, row);"},
     ),
     "a peer that finished first counts as a fault": (
         ["allreduce_lamport"],
@@ -121,7 +121,12 @@ BUGS = {
     "a payload is used before all headers have come": (
         ["allreduce_lamport"],
         "sync/round.h",
-        {"kPollsHeaders ? sync_block() : await_headers();": "sync_block();"},
+        {"else {\n      await_headers();": "else {\n      sync_block();"},
+    ),
+    "a large block uses its payload before all headers have come": (
+        ["allreduce_lamport"],
+        "sync/round.h",
+        {"polls_headers_ ? sync_block() : await_headers_compactly();": "sync_block();"},
     ),
     "a pull ends while a peer still reads": (
         ["allreduce_pull"],

@@ -117,7 +117,9 @@ fn lamport(limits: &Limits, packs: u64) -> Plan {
     // A single block gets an extra warp with no payload, whose threads send the call headers.
     let threads = if packs <= threads { packs.next_multiple_of(32) + 32 } else { threads };
     let threads = threads.min(MAX_THREADS.into());
-    Plan::new(packs.div_ceil(threads).min(most), threads, 0, 0)
+    let plan = Plan::new(packs.div_ceil(threads).min(most), threads, 0, 0);
+    // Beyond this, a trip for the headers takes less time than all warps' polls of them.
+    Plan { has_large_blocks: threads > 256, ..plan }
 }
 
 /// The CPU has one thread, and so one channel. There, even the divisions in `tiled` would show in

@@ -74,6 +74,8 @@ pub struct Plan {
     /// Whether a thread must take several packs where the kernel's instances for a fixed rank count
     /// take one.
     pub has_loops: bool,
+    /// `HAS_LARGE_BLOCKS`. The ranks need not agree on it.
+    pub has_large_blocks: bool,
 }
 
 pub type Planner = fn(&Limits, &Work) -> Plan;
@@ -81,7 +83,8 @@ pub type Planner = fn(&Limits, &Work) -> Plan;
 impl Plan {
     pub(super) fn new(blocks: u64, threads: u64, channels: u64, tile_packs: u64) -> Self {
         let grid = Grid { blocks: blocks as u32, threads: threads as u32, cluster: 1 };
-        Self { grid, channels: channels as u32, tile_packs: tile_packs as u32, has_loops: false }
+        let (channels, tile_packs) = (channels as u32, tile_packs as u32);
+        Self { grid, channels, tile_packs, has_loops: false, has_large_blocks: false }
     }
 
     /// For a Lamport kernel that sends `packs` to each peer. The CPU's instances all have loops.
