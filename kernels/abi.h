@@ -332,20 +332,20 @@ union Tail {
 /// The one argument of every kernel.
 ///
 /// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
-/// Lamport call needs comes first. On Hopper the first line ends before `output`, and has all that the
+/// Lamport call needs comes first. On Hopper the first line ends before `signature`, and has all that the
 /// first loads need. Each 200 bytes that the driver copies cost the host 0.1 microseconds too, so the
 /// tail is packed, and the driver gets only the part that is used.
 struct Launch {
   uint64_t input;
-  /// This rank's `Counters`.
-  uint64_t counters;
-  /// This rank's `Control`.
-  uint64_t control;
   /// The length of the message; if the op has a shard for each rank, of one shard.
   uint64_t bytes;
   /// Bytes from one shard to the next. The norm has the bytes of a row here, and the number of rows
   /// in the high half.
   uint64_t stride;
+  /// This rank's `Counters`.
+  uint64_t counters;
+  /// This rank's `Control`.
+  uint64_t control;
   uint8_t rank;
   uint8_t world;
   Dtype dtype;
@@ -354,9 +354,9 @@ struct Launch {
   uint16_t options;
   /// The payload in one Lamport buffer, in KiB.
   uint16_t lamport_kib;
-  uint64_t output;
   /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
   uint64_t signature;
+  uint64_t output;
   /// By peer index, if there are few enough peers.
   Outbox outboxes[NEAR_OUTBOXES];
   /// Packs that a channel sends to each peer in one step.

@@ -370,22 +370,22 @@ pub union Tail {
 /// The one argument of every kernel.
 ///
 /// Each cache line of it that a kernel reads costs about 0.1 microseconds, so all that a short
-/// Lamport call needs comes first. On Hopper the first line ends before `output`, and has all that the
+/// Lamport call needs comes first. On Hopper the first line ends before `signature`, and has all that the
 /// first loads need. Each 200 bytes that the driver copies cost the host 0.1 microseconds too, so the
 /// tail is packed, and the driver gets only the part that is used.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub input: u64,
-    /// This rank's `Counters`.
-    pub counters: u64,
-    /// This rank's `Control`.
-    pub control: u64,
     /// The length of the message; if the op has a shard for each rank, of one shard.
     pub bytes: u64,
     /// Bytes from one shard to the next. The norm has the bytes of a row here, and the number of rows
     /// in the high half.
     pub stride: u64,
+    /// This rank's `Counters`.
+    pub counters: u64,
+    /// This rank's `Control`.
+    pub control: u64,
     pub rank: u8,
     pub world: u8,
     pub dtype: Dtype,
@@ -394,9 +394,9 @@ pub struct Launch {
     pub options: u16,
     /// The payload in one Lamport buffer, in KiB.
     pub lamport_kib: u16,
-    pub output: u64,
     /// What all ranks must agree on, with the low `HEADER_CALL_BITS` clear. It is never zero.
     pub signature: u64,
+    pub output: u64,
     /// By peer index, if there are few enough peers.
     pub outboxes: [Outbox; NEAR_OUTBOXES],
     /// Packs that a channel sends to each peer in one step.
