@@ -48,10 +48,14 @@ def along(me):
 
 
 @pytest.mark.parametrize("world", [1, 2, 4, 5])
-@pytest.mark.sanitized
 @pytest.mark.quick
 def test_runs_of_any_length_along_a_later_dimension(place, world):
     place.run(along, world)
+
+
+@pytest.mark.sanitized
+def test_runs_among_processes_which_compute_sanitizer_needs(processes):
+    processes.run(along, 2)
 
 
 def lists(me, fixture, columns, kernel=None):
