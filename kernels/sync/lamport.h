@@ -190,12 +190,13 @@ class Lamport {
   }
 
   // Keeps a pack until the same thread takes it back, after a block-wide barrier. It lies in the
-  // last buffer, for which there is a sender only with `kMulticast`.
+  // last buffer, for which there is a sender only with `kMulticast`. A peer that runs such a kernel
+  // by mistake overwrites it, so after a fault the thread gets poison.
   R4D_FN void keep(u32 i, Pack pack) const { store_relaxed(receive_place(senders(), i), pack); }
   R4D_FN Pack take_kept(u32 i) const {
     const Pack pack = load(senders(), i);
     clear(senders(), i);
-    return pack;
+    return unless_failed(pack);
   }
 
   // The reduction of pack `i` of every rank, where `mine` is this rank's. After a fault, poison.

@@ -158,6 +158,11 @@ BUGS = {
         "fused/allreduce_rmsnorm_twoshot_lamport.cu",
         {"2 * row + trip": "2 * row"},
     ),
+    "a kept sum is used after a peer's other kernel has overwritten it": (
+        ["allreduce_rmsnorm_twoshot_lamport", "all_gather_lamport_multimem", "barrier_lamport"],
+        "sync/lamport.h",
+        {"return unless_failed(pack);": "return pack;"},
+    ),
     "a send buffer's clears are never released": (
         ["all_gather_lamport_host"],
         "sync/host_round.h",
