@@ -23,6 +23,7 @@
 //
 // Other protocols. Step 3 of round.h needs a release and an acquire in the round that follows one
 // of those protocols. So if the last round was theirs, launch m acquires `started >= m`.
+// That test compares call numbers, so it errs after exactly 2^32 such rounds in a row.
 //
 // Faults. A launch learns of an earlier fault from its rank's device memory. One thread also reads
 // the abort flag, while the payload is under way. A fault that only a peer knew of thus fails the
