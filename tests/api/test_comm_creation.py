@@ -59,9 +59,7 @@ def on_buffers(me):
     fixture = Fixture(me, comm=adopt(buffers))
     assert fixture.comm.workspace_bytes == size
 
-    # A staging copy would leave its mark on the scratch, at the workspace's end. Most kernels
-    # discard what they have read, which may then read as zero again. A broadcast does not, and
-    # that of the last rank lands in the second half.
+    # A staging copy would leave its mark on the scratch, at the workspace's end.
     def scratch_after(**options):
         me.barrier()
         me.device.write(buffers[me.rank] + size // 2, bytes(size // 2))
@@ -72,11 +70,16 @@ def on_buffers(me):
                 for name in KERNELS[op]
                 if SPECS[name]["zero_copy"] not in ("Never", "InputUnlessInPlace")
             )
-            fixture.check(Case(op, "fp32", 20_000, root=2), kernel, **options)
+            fixture.check(Case(op, "fp32", 20_000), kernel, **options)
+        # Most kernels discard what they have read, which may then read as zero again. A broadcast
+        # does not, and every rank receives one of these in the workspace's second half.
+        for root in (1, 2):
+            case = Case("broadcast", "fp32", 20_000, root=root)
+            fixture.check(case, "broadcast_chunked", **options)
         return set(me.device.read(buffers[me.rank] + size // 2, size // 2))
 
     assert scratch_after(shared=(True, True)) == {0}
-    assert scratch_after() != {0} or me.rank == 2
+    assert scratch_after() != {0}
     try_every_kernel(fixture)
     with pytest.raises(r4d.InvalidArgument, match="not zeroed"):
         adopt(buffers)
