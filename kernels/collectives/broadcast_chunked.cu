@@ -10,7 +10,7 @@ R4D_FN void broadcast_chunked(const Launch& launch) {
   const bool is_root = launch.rank == launch.root;
   // A fault leaves the root's data as it is.
   for_each_channel<kAnyWorld, 1>(launch, 1, !is_root, [&](Channel<kAnyWorld, 1>& channel) {
-    const bool has_callbacks = !load_relaxed(&counters_of(launch)->no_host_waited);
+    const bool has_callbacks = any_rank_has_callback(launch);
     for (u32 step = 0; channel.has(step); ++step) {
       const Tile own = channel.tile(launch.output, step);
       if (is_root)

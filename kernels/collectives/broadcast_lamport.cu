@@ -34,7 +34,7 @@ R4D_FN void broadcast_lamport(const Launch& launch) {
   // This load and the round's are in flight together: one memory latency before the first send.
   const u32 first = block() * kTilePacks + thread();
   const Pack head = is_root && first < packs ? array.load(first) : Pack{};
-  const bool has_callbacks = !load_relaxed(&counters_of(launch)->no_host_waited);
+  const bool has_callbacks = any_rank_has_callback(launch);
   Round<kWorld> round(launch);
   Lamport<kWorld> lamport(round);
   if (is_root) each_pack([&](u32 i) { lamport.send_to_all(i, i == first ? head : array.load(i)); });
@@ -42,11 +42,14 @@ R4D_FN void broadcast_lamport(const Launch& launch) {
   const u32 root = round.peer(launch.root).index;
   if (!is_root) each_pack([&](u32 i) { array.store(i, lamport.receive_from(root, i)); });
   // The root may have nothing to receive, but every round must wait for the headers.
-  if (is_root && Round<kWorld>::kHasFewPeers) round.await_headers();
+  if (is_root && Round<kWorld>::kHasFewPeers) {
+    round.await_headers();
+  } else {
+    round.block_failed();
+  }
 
   // A fault from here on poisons nothing, since another rank may already have reported the chunk as
   // complete.
-  round.block_failed();
   if (!is_root || !has_callbacks) pdl_trigger();
   if (!has_callbacks) return round.finish();
   round.split_peers([&](u32 index) {

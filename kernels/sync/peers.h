@@ -97,6 +97,11 @@ R4D_FN Counters* counters_of(const Launch& launch) {
   return reinterpret_cast<Counters*>(launch.counters);
 }
 
+// After a broadcast's first barrier: whether some rank has a progress callback.
+R4D_FN bool any_rank_has_callback(const Launch& launch) {
+  return !load_relaxed(&counters_of(launch)->no_host_waited);
+}
+
 R4D_FN LocalState* local_state(const Launch& launch) {
   return reinterpret_cast<LocalState*>(launch.local_state);
 }
