@@ -448,8 +448,8 @@ struct HostState {
   uint64_t launches[MAX_BLOCKS];
   /// By copy, how many segments its last launch wrote.
   uint32_t segments[HOST_SEGMENT_COPIES];
-  /// The call number of their last launch.
-  uint32_t last_call;
+  /// Whether the rank's last round was of another protocol.
+  uint32_t follows_other_protocol;
 };
 
 /// The rest of what only its own rank touches. Kernels use atomics on it and on `Counters`, so both

@@ -22,8 +22,8 @@
 // The lag keeps the fence, and the wait for it, out of the time that the payload takes.
 //
 // Other protocols. Step 3 of round.h needs a release and an acquire in the round that follows one
-// of those protocols. So if the last round was theirs, launch m acquires `started >= m`.
-// That test compares call numbers, so it errs after exactly 2^32 such rounds in a row.
+// of those protocols. So their rounds set `follows_other_protocol`, and a launch m that finds it
+// set acquires `started >= m`. That launch clears it.
 //
 // Faults. A launch learns of an earlier fault from its rank's device memory. One thread also reads
 // the abort flag, while the payload is under way. A fault that only a peer knew of thus fails the
@@ -44,7 +44,7 @@ class HostRound : public Round<kAnyWorld> {
                           load_at_start(&local_state(launch)->has_aborted)),
         own(SendBuffer::own(launch)),
         number(load_local(state()->launches + block()) + 1),
-        last_call_(is_last_block() ? load_local(&state()->last_call) : 0) {}
+        follows_other_(is_last_block() ? load_local(&state()->follows_other_protocol) : 0) {}
 
   // Says how many segments this launch may write to. Every thread must call it once.
   R4D_FN void reserve(u32 segments) const {
@@ -95,11 +95,11 @@ class HostRound : public Round<kAnyWorld> {
   R4D_FN void order_launches() {
     const u32 from_end = threads() - 1 - thread();
     if (from_end == least(kWarpSize, threads() - 1)) {
-      store_local(&state()->last_call, call());
+      store_local(&state()->follows_other_protocol, 0u);
       fence_and_store(own.started(), number);
     }
     const u64 abort_flag = from_end == 0 ? load_abort_flag() : 0;
-    const u64 needed = last_call_ + 1 == call() ? number - least<u64>(number, 2) : number;
+    const u64 needed = follows_other_ ? number : number - least<u64>(number, 2);
     r4d::split_peers<kAnyWorld>(launch, from_end, [&](u32 index) {
       const u64* started = SendBuffer::of_peer(launch, index).started();
       wait_on(index, started, 1, needed, [&] { return poll_flag(started) >= needed; });
@@ -108,7 +108,7 @@ class HostRound : public Round<kAnyWorld> {
     fail_if_set(abort_flag);
   }
 
-  const u32 last_call_;
+  const u32 follows_other_;
 };
 
 }  // namespace r4d

@@ -56,7 +56,7 @@ class Round {
 
   // It must follow `pdl_wait`. A kernel's own first loads should come before it.
   R4D_FN explicit Round(const Launch& launch) : launch(launch) {
-    if (kWorld == kAnyWorld && R4D_RARELY(launch.options & FENCES_ROUNDS)) fence();
+    if (kWorld == kAnyWorld && R4D_RARELY(launch.options & FENCES_ROUNDS)) fence_round();
     call_ = load_local(counters()->calls + block()) + 1;
     const u64 abort_flag = load_at_start(&control()->abort_flag);
     if (launch.options & TRIGGERS_EARLY) pdl_trigger();
@@ -223,6 +223,12 @@ class Round {
   }
 
  private:
+  // For a workspace in host memory. See "Other protocols" in host_round.h.
+  R4D_FN void fence_round() const {
+    fence();
+    if ((block() == 0) & (thread() == 0))
+      store_local(&local_state(launch)->host.follows_other_protocol, 1u);
+  }
   // `await_headers` in few instructions, since short calls must jump over them.
   R4D_FN void await_headers_compactly() {
     each_header([&](u32 index) {

@@ -223,8 +223,8 @@ pub struct HostState {
     pub launches: [u64; MAX_BLOCKS],
     /// By copy, how many segments its last launch wrote.
     pub segments: [u32; HOST_SEGMENT_COPIES as usize],
-    /// The call number of their last launch.
-    pub last_call: u32,
+    /// Whether the rank's last round was of another protocol.
+    pub follows_other_protocol: u32,
 }
 
 /// Counters that only their own rank touches, in every launch. In the bare API, they lie in the

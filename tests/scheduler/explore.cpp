@@ -44,8 +44,6 @@ class Schedule {
       counters_[rank] = reinterpret_cast<Counters*>(allocate(rank, 512 * sizeof(u32)));
       std::fill_n(counters_[rank]->calls, MAX_BLOCKS, first_call_);
       counters_[rank]->no_host_waited = no_host_waited;
-      // In a new group this equals the call number. Left at 0, it would pass for a recent launch.
-      reinterpret_cast<LocalState*>(local_states_[rank])->host.last_call = first_call_;
     }
     planned_ = world_ == 1 || one_in(2) ? kNone : Failure(1 + below(kFailures - 1));
     const auto any_call = [&] {

@@ -176,7 +176,12 @@ BUGS = {
     "a host launch does not release another protocol's clears": (
         ["all_gather_lamport_host", "all_gather_lamport"],
         "sync/host_round.h",
-        {"last_call_ + 1 == call() ?": "true ?"},
+        {"follows_other_ ? number": "false ? number"},
+    ),
+    "another protocol's round leaves no mark for the next host launch": (
+        ["all_gather_lamport_host", "all_gather_lamport"],
+        "sync/round.h",
+        {"follows_other_protocol, 1u)": "follows_other_protocol, 0u)"},
     ),
     "an old escape word passes for a new one": (
         ["all_gather_lamport_host"],
@@ -268,6 +273,13 @@ def test_every_schedule_gives_the_right_result_or_the_right_error(explore, libra
         tallies.append({kind: int(n) for kind, n in re.findall(r"(\w+) (\d+)", printed)})
         assert min(tallies[-1].values()) > 200, printed
     print({kind: sum(tally[kind] for tally in tallies) for kind in tallies[0]})
+
+
+def test_a_host_launch_follows_another_protocol_while_the_call_number_wraps(explore, library):
+    """Among all kernels, few schedules have this pair of launches at the wrap."""
+    kernels = specs(["all_gather_lamport_host", "all_gather_lamport"])
+    done = attempt(explore, library, "0", "20000", *kernels)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("bug", BUGS)
