@@ -103,7 +103,9 @@ R4D_FN void reduce_by_pulling(const Launch& launch) {
     };
 
     if (R4D_RARELY(!pull.shares_input())) {
-      each_pack(true, [&](Pack* scratch, u32 i) { store_payload(scratch, input.load(i)); });
+      // After a fault, a late peer may still be reading the scratch for an earlier call.
+      if (!round.failed())
+        each_pack(true, [&](Pack* scratch, u32 i) { store_payload(scratch, input.load(i)); });
       sync_block();
     }
     pull.offer(round, channel);

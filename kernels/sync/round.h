@@ -10,7 +10,8 @@
 // copies are enough, because in every launch every rank waits for every peer's header:
 //   1. A peer next writes to our copy `n % 2` in its round n + 2.
 //   2. By then it has finished round n + 1, so it has received our header for n + 1. If that round
-//      failed instead, the peer's abort flag is set, and it sends nothing more.
+//      failed instead, the peer's abort flag is set, and it sends nothing more. It also leaves its
+//      own scratch alone, which a late rank may still be reading.
 //   3. We sent that header only after our launch n had ended, with all its reads, clears and
 //      discards done.
 // An empty message counts as one pack (`packs_for`), so its round waits for the headers too.

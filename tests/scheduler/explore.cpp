@@ -35,7 +35,7 @@ class Schedule {
     const bool no_host_waited = one_in(2);
     for (u32 rank = 0; rank < world_; ++rank) {
       inboxes_[rank] = {u64(allocate(rank, control_bytes(world_))),
-                        u64(allocate(rank, world_ * 2 * kScratchBytes + send_buffer_bytes()))};
+                        u64(allocate(rank, scratch_bytes()))};
       if (uses_host_memory) place_in_host_memory(rank);
       statuses_[rank] = reinterpret_cast<StatusWords*>(allocate(rank, sizeof(StatusWords)));
       statuses_[rank]->timeout_ns = kDeadlineTicks * kTickNs;
@@ -92,6 +92,7 @@ class Schedule {
     return HOST_SCRATCH_COPIES * world_ * kScratchBytes + sizeof(HostSignals) +
            HOST_SEGMENT_COPIES * segments(world_) * sizeof(HostSegment);
   }
+  u32 scratch_bytes() const { return world_ * 2 * kScratchBytes + send_buffer_bytes(); }
   Control* control(u32 rank) const { return reinterpret_cast<Control*>(inboxes_[rank].control); }
 
   Call sign(Call call) const {
@@ -134,6 +135,7 @@ class Schedule {
       in_last_call_ |= (number + 1 == calls_.size()) << rank;
       perform(number, rank);
       while (rank == victim_ && is_overlapping_) stall(1, false);
+      if (statuses_[rank]->fault) watch_stores([this, rank](auto to) { check_silence(rank, to); });
     }
     drain(rank);
     // A rank that only finished first is no fault.
@@ -215,6 +217,18 @@ class Schedule {
           complain(failed ? "a result that is neither right nor poison" : "a wrong result");
       }
       memset(array.at, kReused, array.after.size());
+    }
+  }
+
+  // After a failed launch, a late peer may still be in any earlier one. So the rank's later
+  // launches must leave alone all that a peer reads, but for its abort flag. Few schedules would
+  // show the harm.
+  void check_silence(u32 rank, const u8* to) const {
+    for (u32 owner = 0; owner < world_; ++owner) {
+      const bool is_in_control = u64(to) - inboxes_[owner].control < control_bytes(world_);
+      if (u64(to) - inboxes_[owner].scratch < scratch_bytes() ||
+          (is_in_control && owner != rank && u64(to) != u64(&control(owner)->abort_flag)))
+        fail("a store to rank " + std::to_string(owner) + "'s workspace after a failed launch");
     }
   }
 

@@ -62,6 +62,7 @@ struct Rank {
   u64 changes;
   u32 steps_to_trap;
   std::function<void()> trap;
+  std::function<void(const u8*)> watch;
 };
 
 std::map<std::string, Body> kernels;
@@ -278,7 +279,7 @@ void begin(u64 number) {
   all_blocks.clear(), senders.clear();
   for (Rank& rank : ranks) {
     memset(rank.is_allocated, 0, rank.used);
-    rank.used = rank.host_bytes = 0, rank.trap = nullptr;
+    rank.used = rank.host_bytes = 0, rank.trap = nullptr, rank.watch = nullptr;
     rank.lingering.in_flight.clear();
   }
   switch_odds = one_of({1, 4, 16, 256});
@@ -349,6 +350,10 @@ void launch(Body body, const Launch& launch, u32 blocks, u32 threads) {
 
 void after(u32 count, std::function<void()> trap) {
   ranks[self->rank].steps_to_trap = count, ranks[self->rank].trap = std::move(trap);
+}
+
+void watch_stores(std::function<void(const u8*)> watch) {
+  ranks[self->rank].watch = std::move(watch);
 }
 
 void stall(u64 count, bool others, const u64* alarm) {
@@ -437,6 +442,7 @@ void load_bytes(const void* from, void* value, u32 size, u32 alignment) {
 
 void store_bytes(void* to, const void* value, u32 size, u32 alignment) {
   owner_of(to, size, alignment);
+  if (const auto& watch = ranks[self->rank].watch) watch(static_cast<u8*>(to));
   catch_up_on(to, size);
   for (u32 done = 0; done < size; done += 8) {
     step();

@@ -55,6 +55,9 @@ void launch(Body body, const Launch& launch, u32 blocks, u32 threads);
 // For hosts: calls `trap` on whichever thread takes this rank's `steps`th step from now.
 void after(u32 steps, std::function<void()> trap);
 
+// For hosts: shows `watch` the address of each of this rank's stores from now on.
+void watch_stores(std::function<void(const u8*)> watch);
+
 // Stops the caller for so long; with `others`, perhaps its block or its rank too.
 // A word other than zero at `alarm` ends that early.
 void stall(u64 ticks, bool others, const u64* alarm = nullptr);

@@ -143,6 +143,11 @@ BUGS = {
         "sync/pull.h",
         {"!shares_input() | fences()": "fences()"},
     ),
+    "a rank that has failed stages its input over what a late peer reads": (
+        ["allreduce_pull"],
+        "collectives/reduce_by_pulling.h",
+        {"if (!round.failed())": ""},
+    ),
     "a pull's reader misses that its peer gave up": (
         ["allreduce_pull"],
         "sync/pull.h",
@@ -297,7 +302,7 @@ def test_it_catches_a_bug_that_is_put_back_in(explore, library, bug, tmp_path):
     print(done.stdout)
     assert done.returncode == 1
     # Any other complaint would mean that the change broke more than it was meant to.
-    symptoms = r"a (wrong )?result|a flag|rank \d ends with|no error|it hangs"
+    symptoms = r"a (wrong )?result|a flag|a store|rank \d ends with|no error|it hangs"
     found = re.match(rf"seed (\d+): ({symptoms})", done.stdout)
     assert found
     # The same seed must pass without the bug, or else the complaint is about something else.
