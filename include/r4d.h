@@ -670,7 +670,7 @@ r4d_status r4d_comm_create_by_exchange(const struct r4d_config *config,
                                        struct r4d_comm **comm);
 
 // Like `r4d_comm_create`, but the ranks connect through buffers that the application has mapped, which then
-// serve as the workspace until the communicator is closed.
+// serve as the workspace until the communicator is closed. After a fault, that means closed on all ranks.
 //
 // `buffers` lists every rank's, at this rank's addresses. Each has `bytes`, at least what
 // `r4d_workspace_bytes` gives, is aligned to 16, and is zeroed before any rank calls. `multicast` is

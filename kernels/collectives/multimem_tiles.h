@@ -33,8 +33,10 @@ template <u32 kParts>
 R4D_FN bool barrier_across_aliases(const Multicast& multicast,
                                    Channel<kAnyWorld, kParts>& channel) {
   multicast.fence();
-  const bool passed = channel.barrier();
+  const bool passed = channel.barrier(/*after_writes=*/true, /*reads_scratch=*/true);
   multicast.fence();
+  // The application may now close, and reuse an adopted buffer that a late peer has yet to sum.
+  if (R4D_RARELY(!passed)) channel.round.warn_peers();
   return passed;
 }
 

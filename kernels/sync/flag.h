@@ -173,7 +173,10 @@ class Flags {
   // fault. The fence is most of the cost, and `after_writes = false` saves it. That is safe only if
   // this channel has written nothing to a peer, and has stored something that depends on each of
   // its remote loads. Those loads have then completed, so their source may be overwritten.
-  R4D_FN bool barrier(bool after_writes = true) {
+  //
+  // With `reads_scratch`, the ranks read each other's scratch, which is then like a registered
+  // input: the barrier fails if that may have happened after its owner gave up.
+  R4D_FN bool barrier(bool after_writes = true, bool reads_scratch = false) {
     sync_block();
     ++barriers_;
     round_.split_peers([&](u32 index) {
@@ -185,13 +188,14 @@ class Flags {
       // A peer that gives up sets our abort flag before it poisons its input. So we load that flag
       // after our remote reads. If we also use sums that the peers made from their own remote
       // reads, we load it after their barrier.
-      const u64 early = reads_ && !after_writes ? round_.load_abort_flag() : 0;
+      const bool reads = reads_ || reads_scratch;
+      const u64 early = reads && !after_writes ? round_.load_abort_flag() : 0;
       round_.wait_on(index, &flag_from(index)->step, 1, barriers_, [&] {
         const bool has_header = barriers_ > 1 || round_.has_header_from(index);
         return (poll_flag(&flag_from(index)->step) >= barriers_) & has_header;
       });
       acquire_polled();
-      round_.fail_if_set(reads_ && after_writes ? round_.load_abort_flag() : early);
+      round_.fail_if_set(reads && after_writes ? round_.load_abort_flag() : early);
     });
     const bool passed = !round_.block_failed();
     trigger();

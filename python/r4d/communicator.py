@@ -64,7 +64,8 @@ class Communicator(Shards, Norms, Sampler):
     The ranks connect in one of three ways: under a `rendezvous` name; through `exchange`, the
     application's own all-gather of bytes; or through `buffers`. Those are the addresses of zeroed
     memory that the application has mapped from every rank, each of `workspace_bytes(...)`.
-    `multicast` is their multicast address, if they have one.
+    `multicast` is their multicast address, if they have one. After a fault, leave them allocated
+    and unused until every rank has closed or died.
 
     `max_bytes` sizes the workspace, not the message. `timeout` is seconds or a `timedelta`; by
     default it is `R4D_TIMEOUT_MS`, or ten minutes. `exact=False` also allows sums in the switch's

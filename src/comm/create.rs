@@ -64,7 +64,8 @@ impl Communicator {
     /// Connects to the other ranks through the application's buffers, and uses those as its workspace.
     ///
     /// # Safety
-    /// The buffers are as described, are used for nothing else, and outlive the communicator.
+    /// The buffers are as described, are used for nothing else, and outlive the communicator. After a
+    /// fault, that holds until every rank has closed or died.
     pub unsafe fn adopt(config: &Config, adopted: Adopted) -> Result<Self> {
         let (timeout, needed, device) =
             (config.check_rank()?, config.workspace_bytes()?, config.device.device()?);

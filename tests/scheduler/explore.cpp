@@ -135,7 +135,10 @@ class Schedule {
       in_last_call_ |= (number + 1 == calls_.size()) << rank;
       perform(number, rank);
       while (rank == victim_ && is_overlapping_) stall(1, false);
-      if (statuses_[rank]->fault) watch_stores([this, rank](auto to) { check_silence(rank, to); });
+      if (!statuses_[rank]->fault) continue;
+      watch_stores([this, rank](auto to) { check_silence(rank, to); });
+      // The application may now close, and reuse the buffer that r4d had adopted.
+      memset(reinterpret_cast<u8*>(inboxes_[rank].scratch), kReused, world_ * 2 * kScratchBytes);
     }
     drain(rank);
     // A rank that only finished first is no fault.

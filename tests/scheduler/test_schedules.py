@@ -78,14 +78,14 @@ BUGS = {
     "a reader misses that its peer gave up": (
         ["all_gather_direct"],
         "sync/flag.h",
-        {"reads_ && !after_writes ? round_.load_abort_flag() : 0": "0"},
+        {"reads && !after_writes ? round_.load_abort_flag() : 0": "0"},
     ),
     "a rank takes sums from a reader whose peer gave up": (
         ["allreduce_twoshot"],
         "sync/flag.h",
         {
             "&& !after_writes ?": "?",
-            "reads_ && after_writes ? round_.load_abort_flag() : early": "early",
+            "reads && after_writes ? round_.load_abort_flag() : early": "early",
         },
     ),
     "a sampler's tile is counted before its candidates have landed": (
@@ -147,6 +147,11 @@ BUGS = {
         ["allreduce_pull"],
         "collectives/reduce_by_pulling.h",
         {"if (!round.failed())": ""},
+    ),
+    "a multimem sum misses that its peer gave up": (
+        ["allreduce_multimem"],
+        "collectives/multimem_tiles.h",
+        {"/*reads_scratch=*/true": "false"},
     ),
     "a pull's reader misses that its peer gave up": (
         ["allreduce_pull"],
