@@ -29,6 +29,7 @@ u32 by_truth_table(u32 a, u32 b, u32 c, u32 table) {
 
 u32 bits_below(u64 mask, u32 lane) { return std::popcount(mask & ((u64{1} << lane) - 1)); }
 u32 low24(u32 a) { return a & 0xffffff; }
+i64 signed24(u32 a) { return i32(a << 8) >> 8; }
 u64 joined(u32 high, u32 low) { return u64{high} << 32 | low; }
 Flagged<u64> wide_sum(u64 a, u64 b) { return {a + b, a + b < b}; }
 
@@ -116,6 +117,8 @@ const std::vector<Operation> kVectorOperations = {
     {"v_mul_hi_i32", [](int32_t a, int32_t b) { return u32(int64_t{a} * b >> 32); }},
     {"v_mul_hi_u32", [](u32 a, u32 b) { return u32(u64{a} * b >> 32); }},
     {"v_mul_u32_u24", [](u32 a, u32 b) { return low24(a) * low24(b); }},
+    {"v_mul_i32_i24", [](u32 a, u32 b) { return u32(signed24(a) * signed24(b)); }},
+    {"v_mul_hi_i32_i24", [](u32 a, u32 b) { return u32(signed24(a) * signed24(b) >> 32); }},
     {"v_mad_u32_u24", [](u32 a, u32 b, u32 c) { return low24(a) * low24(b) + c; }},
     {"v_mad_u64_u32", [](u32 a, u32 b, u64 c) { return wide_sum(u64{a} * b, c); }},
     {"v_min_u16", [](u16 a, u16 b) { return std::min(a, b); }},
